@@ -1,0 +1,1 @@
+"""Index maps, alignment and planning. Needs torch and numpy only."""

@@ -1,0 +1,43 @@
+import os
+
+import pytest
+import torch
+
+os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def pytest_configure(config):
+    if hasattr(config, "workerinput"):  # the other cores run other tests
+        torch.set_num_threads(1)
+        os.environ["OMP_NUM_THREADS"] = "1"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def smol():
+    from rlpack.actor.families import model_folder
+
+    try:
+        return model_folder(SMOL)
+    except ValueError as error:
+        pytest.skip(f"{SMOL} cannot be downloaded: {error}")
+
+
+@pytest.fixture(scope="session")
+def folders(tmp_path_factory):
+    """folders(family, **config) is a saved random model."""
+    from tests import reference
+
+    made = {}
+
+    def folder(family="llama", **changes):
+        if (key := (family, str(changes))) not in made:
+            made[key] = reference.save_model(tmp_path_factory.mktemp(family), family, **changes)
+        return made[key]
+
+    return folder
