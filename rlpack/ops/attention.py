@@ -16,6 +16,10 @@ from rlpack.ops.runs import Run, Runs
 
 def attention(query: Tensor, key: Tensor, value: Tensor, runs: Runs, scale: float | None = None) -> Tensor:
     """query [this rank's rows, heads, d] over key and value [all rows, kv_heads, d]."""
+    if query.is_cuda:
+        from rlpack.ops import gpu_attention
+
+        return gpu_attention.attention(query, key, value, runs, scale)
     return _CpuAttention.apply(query, key, value, runs.runs, scale)
 
 

@@ -11,6 +11,7 @@ after the product is fp32. With a vocabulary-parallel weight the ranks exchange 
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
@@ -119,7 +120,7 @@ class _Sweep:
             temperature = temperature.detach().to(labels.device, torch.float32)
         self.scale = labels.new_ones(len(labels), dtype=torch.float32) / temperature
         self.step = (head.chunks or (GPU_CHUNKS if weight.is_cuda else CPU_CHUNKS))(len(labels))
-        self.kernels: Any = softmax_rows
+        self.kernels = import_module("rlpack.ops.triton_kernels") if weight.is_cuda else softmax_rows
 
     def __call__(
         self, hidden: Tensor, weight: Tensor, upstream: Upstream | None = None, needs: tuple[bool, ...] = (False, False)

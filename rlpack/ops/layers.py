@@ -1,5 +1,6 @@
 """RoPE by per-token position, RMSNorm and SwiGLU, each saving no more than its input for the backward pass."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,9 +42,23 @@ class _Rotate(torch.autograd.Function):
         return _Rotate.apply(gradient, cos, -sin, ctx.interleaved), None, None, None
 
 
+def recompute_cheap_outputs() -> torch.autograd.graph.saved_tensors_hooks:
+    """Within this, whoever saves a norm's or SwiGLU's output for the backward pass saves how to redo it."""
+    return torch.autograd.graph.saved_tensors_hooks(
+        lambda x: getattr(x, "redo", x.detach().detach), lambda redo: redo()
+    )
+
+
+def _cheap(function: Callable[..., Tensor], *inputs: Any) -> Tensor:
+    out = function(*inputs)
+    if out.requires_grad:
+        vars(out)["redo"] = lambda: function(*(x.detach() if isinstance(x, Tensor) else x for x in inputs))
+    return out
+
+
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """torch's own is fused on a GPU only."""
-    return F.rms_norm(x, weight.shape, weight, eps) if x.is_cuda else _RmsNorm.apply(x, weight, eps)
+    return _cheap(F.rms_norm, x, weight.shape, weight, eps) if x.is_cuda else _cheap(_RmsNorm.apply, x, weight, eps)
 
 
 class _RmsNorm(torch.autograd.Function):
@@ -65,7 +80,7 @@ class _RmsNorm(torch.autograd.Function):
 
 def swiglu(x: Tensor) -> Tensor:
     """silu(gate) * up, for x = [gate, up]."""
-    return _SwiGlu.apply(x)
+    return _cheap(_SwiGlu.apply, x)
 
 
 class _SwiGlu(torch.autograd.Function):

@@ -86,7 +86,9 @@ class Packed:
     def thd_fields(self) -> dict[str, Any]:
         """One object serves as all four boundary tensors: Transformer Engine compares them by identity."""
         bounds = ("cu_seqlens_q", "cu_seqlens_kv", "cu_seqlens_q_padded", "cu_seqlens_kv_padded")
-        return dict.fromkeys(bounds, self.cu_seqlens) | dict.fromkeys(("max_seqlen_q", "max_seqlen_kv"), self.max_seqlen)
+        return dict.fromkeys(bounds, self.cu_seqlens) | dict.fromkeys(
+            ("max_seqlen_q", "max_seqlen_kv"), self.max_seqlen
+        )
 
     def pack(self, x: Tensor, fill: float = 0, *, dim: int = 1) -> Tensor:
         """Lay out a [B, S, ...] or jagged tensor of the batch like `input_ids`. Differentiable.

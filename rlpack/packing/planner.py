@@ -241,7 +241,9 @@ class _Planner:
         else:
             longest = np.zeros_like(counts)
             np.maximum.at(longest, batch, lengths)
-            rows = [n * self.spec.width(size, n) for size, n in zip(longest.tolist(), counts.clip(1).tolist(), strict=True)]
+            rows = [
+                n * self.spec.width(size, n) for size, n in zip(longest.tolist(), counts.clip(1).tolist(), strict=True)
+            ]
         costs = np.bincount(batch // len(ranks[0]), self.cost(lengths) - self.cost(common), len(ranks))
         order = self.order.tolist()
         return Plan(

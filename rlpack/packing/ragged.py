@@ -104,10 +104,11 @@ class Ragged:
             # This is nested_tensor_from_jagged without its validation, which costs more than the gather.
             from torch.nested._internal.nested_tensor import NestedTensor, nested_view_from_values_offsets
 
-            offsets = self.offsets.to(tokens.device)
+            offsets, lengths = self.offsets.to(tokens.device), self.lengths.tolist() or [0]
+            extremes = {"min_seqlen": min(lengths), "max_seqlen": max(lengths)}  # to_padded_tensor reads them
             if tokens.requires_grad:
-                return nested_view_from_values_offsets(tokens, offsets)
-            return NestedTensor(tokens, offsets)
+                return nested_view_from_values_offsets(tokens, offsets, **extremes)
+            return NestedTensor(tokens, offsets, _metadata_cache={k: torch.empty(n, 0) for k, n in extremes.items()})
         if self.shape is None:
             return tokens
         if self.index is not None:

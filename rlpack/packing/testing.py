@@ -40,7 +40,9 @@ def assert_round_trip(
         expected = ragged.restore(ragged.tokens(values))
         actual = (round_trip or ours)(values, attention_mask)
         if x.is_nested:
-            if not actual.is_nested or not torch.equal(*(torch.tensor(Ragged.of(t, None).lengths) for t in (actual, x))):
+            if not actual.is_nested or not torch.equal(
+                *(torch.tensor(Ragged.of(t, None).lengths) for t in (actual, x))
+            ):
                 raise AssertionError(f"the round trip did not return jagged samples of lengths {ragged.lengths}")
             actual, expected = ragged.tokens(actual), ragged.tokens(expected)
         torch.testing.assert_close(

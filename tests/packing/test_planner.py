@@ -107,7 +107,12 @@ def test_an_oversize_tree_is_split_between_its_groups():
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [({"lengths": [1, -2]}, "lengths"), ({"lengths": [1.5]}, "lengths"), ({"dp": 0}, "dp"), ({"layout": "x"}, "layout")],
+    [
+        ({"lengths": [1, -2]}, "lengths"),
+        ({"lengths": [1.5]}, "lengths"),
+        ({"dp": 0}, "dp"),
+        ({"layout": "x"}, "layout"),
+    ],
 )
 def test_bad_arguments_are_named(arguments, message):
     with pytest.raises(ValueError, match=message):
