@@ -1,0 +1,2 @@
+name: ppo
+kl_coef: 0.001

@@ -1,0 +1,1 @@
+"""The PPO and GRPO loop: Hydra configures it and Ray runs it."""

@@ -1,0 +1,200 @@
+"""Every setting of a run. The defaults suit a pretrained model; presets under configs/ change them."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+TINY = "tiny"
+
+
+def one_of(default: Any, *others: Any) -> Any:
+    return field(default=default, metadata={"choices": (default, *others)})
+
+
+def at_least(low: float, default: Any, at_most: float = 2**31) -> Any:
+    return field(default=default, metadata={"range": (low, at_most)})
+
+
+@dataclass(kw_only=True)
+class Chunks:
+    """Chunk size by token count. Empty lists mean the device's default."""
+
+    boundaries: list[int] = field(default_factory=list)
+    chunks: list[int] = field(default_factory=list)
+
+
+@dataclass(kw_only=True)
+class Model:
+    name: str = TINY
+    """A Hugging Face name or folder. `tiny` is a built-in random model."""
+    dtype: str = one_of("auto", "float32", "bfloat16")
+    """auto: bfloat16 on a GPU, float32 on a CPU."""
+    fp8: str | None = one_of(None, "none", "blockwise", "delayed", "tensorwise", "mxfp8", "nvfp4")
+    """The recipe for the layers' matrix products."""
+    backend: str = one_of("auto", "torch", "te")
+    """auto: Transformer Engine where it is installed and there is a GPU."""
+    recompute: bool = False
+    """Run each layer again in the backward pass, to save memory."""
+    head_chunks: Chunks = field(default_factory=Chunks)
+    """Rows of logits at a time."""
+    expert_chunks: Chunks = field(default_factory=Chunks)
+    """Tokens through an expert at a time."""
+
+
+@dataclass(kw_only=True)
+class Data:
+    path: str | None = None
+    """Prompts in JSONL, JSON, Parquet or CSV. Without it, a built-in task."""
+    eval_path: str | None = None
+    """Held-out prompts."""
+    holdout: int = at_least(0, 0)
+    """Without `eval_path`, how many prompts to set aside for evaluation."""
+    prompt_column: str | None = None
+    """Found by its name if not set."""
+    answer_column: str | None = None
+    """Likewise. Dots reach into nested fields."""
+    max_prompt_tokens: int = at_least(1, 1024)
+    """Longer prompts are counted, reported and left out."""
+
+
+@dataclass(kw_only=True)
+class Reward:
+    function: str | None = None
+    """gsm8k, exact, `file.py:name` or `module:name`. With a data file the default is gsm8k."""
+
+
+@dataclass(kw_only=True)
+class Rollout:
+    prompts: int = at_least(1, 8)
+    """Prompts in a step."""
+    group: int = at_least(1, 4)
+    """Responses to each prompt."""
+    max_new_tokens: int = at_least(1, 256)
+    """The longest response."""
+    temperature: float = at_least(0.01, 1.0)
+    """For sampling, and for the actor's log-probs."""
+    batch_size: int = at_least(1, 256)
+    """Sequences that a worker generates at a time."""
+    quantization: str | None = one_of(None, "fp8_block", "mxfp8", "mxfp4", "nvfp4")
+    """Sample from weights in this format."""
+    workers: int = at_least(0, 0)
+    """Workers of its own. 0: on the actor's."""
+
+
+@dataclass(kw_only=True)
+class Algorithm:
+    name: str = one_of("ppo", "grpo")
+    """Set it with `algorithm=ppo` or `algorithm=grpo`."""
+    epochs: int = at_least(1, 1)
+    """Passes over a step's rollouts."""
+    mini_batches: int = at_least(1, 1)
+    """Optimizer steps in a pass."""
+    aggregation: str = one_of("token_mean", "sequence_mean")
+    """Always over the whole mini-batch."""
+    clip: float = at_least(0, 0.2)
+    """Of the probability ratio."""
+    kl_coef: float = at_least(0, 0.0)
+    """A KL penalty towards the starting model, in the loss; 0.001 for PPO. At 0 no reference is loaded."""
+    entropy_coef: float = at_least(0, 0.0)
+    """An entropy bonus."""
+    router_coef: float = at_least(0, 0.0)
+    """The load-balancing loss of a mixture of experts."""
+    importance_sampling: bool | None = None
+    """Correct for the gap between rollout and actor. On by default with a quantised rollout."""
+    importance_cap: float = at_least(1, 2.0)
+    """Where the correction is truncated."""
+    skip: bool = True
+    """Leave out work that cannot change the update."""
+    gamma: float = at_least(0, 1.0, at_most=1)
+    """PPO: the discount."""
+    lam: float = at_least(0, 0.95, at_most=1)
+    """PPO: GAE's lambda."""
+    value_clip: float = at_least(0, 0.5)
+    """PPO: how far a value may move in a step."""
+
+
+@dataclass(kw_only=True)
+class Optim:
+    lr: float = at_least(0, 2e-6)
+    """The actor's AdamW learning rate."""
+    critic_lr: float = at_least(0, 1e-5)
+    """The critic's."""
+    warmup_steps: int = at_least(0, 0)
+    """Both rise linearly over this many steps."""
+    weight_decay: float = at_least(0, 0.0)
+    """On matrices only."""
+    clip_grad: float = at_least(0, 1.0)
+    """The largest gradient norm. 0: no clipping."""
+
+
+@dataclass(kw_only=True)
+class Packing:
+    layout: str = one_of("thd", "bshd")
+    """Only thd shares prefixes."""
+    recipe: str | None = one_of(None, "none", "delayed", "tensorwise", "blockwise", "mxfp8", "nvfp4")
+    """The alignment. It follows `model.fp8`, and is blockwise without it."""
+    max_tokens: int | None = at_least(1, None)
+    """Padded rows of a micro-batch on a rank. Unset: 8,192, or what the longest sample needs."""
+    share_prefix: bool = True
+    """Compute shared prefixes once, where that pays."""
+    buckets: list[int] = field(default_factory=list)
+    """Lengths to pad to, for static shapes."""
+
+
+@dataclass(kw_only=True)
+class Parallel:
+    dp: int | None = at_least(1, None, at_most=4096)
+    """Data-parallel copies. Unset: 1, or as many as `ep` needs."""
+    tp: int = at_least(1, 1, at_most=4096)
+    """Tensor parallelism."""
+    pp: int = at_least(1, 1, at_most=4096)
+    """Pipeline stages."""
+    vpp: int = at_least(1, 1)
+    """Interleaved chunks on each stage."""
+    cp: int = at_least(1, 1, at_most=4096)
+    """Context parallelism."""
+    ep: int = at_least(1, 1, at_most=4096)
+    """Expert parallelism. It must divide dp * cp."""
+    sequence_parallel: bool = True
+    """Takes effect when tp > 1."""
+
+
+@dataclass(kw_only=True)
+class Trainer:
+    steps: int = at_least(1, 100)
+    """Raise it to extend a finished run."""
+    output_dir: str | None = None
+    """Unset: a folder under outputs/, named after the settings."""
+    save_every: int = at_least(0, 20)
+    """Steps between checkpoints. 0: only at the end, or when stopped."""
+    keep: int = at_least(1, 2)
+    """Checkpoints to keep."""
+    eval_every: int = at_least(1, 10)
+    """Steps between evaluations, if there is held-out data."""
+    timeout_seconds: float = at_least(1, 3600)
+    """A phase that takes longer counts as stuck."""
+    max_restarts: int = at_least(0, 3)
+    """After a dead or stuck worker, from one checkpoint."""
+
+
+@dataclass(kw_only=True)
+class Ray:
+    address: str | None = None
+    """An existing cluster. Unset: a private local one."""
+    gpus: bool | None = None
+    """A GPU for each worker. Unset: if the cluster has any."""
+
+
+@dataclass(kw_only=True)
+class Config:
+    seed: int = at_least(0, 0)
+    """Fixes the order of prompts, the samples, and the tiny model."""
+    model: Model = field(default_factory=Model)
+    data: Data = field(default_factory=Data)
+    reward: Reward = field(default_factory=Reward)
+    rollout: Rollout = field(default_factory=Rollout)
+    algorithm: Algorithm = field(default_factory=Algorithm)
+    optim: Optim = field(default_factory=Optim)
+    packing: Packing = field(default_factory=Packing)
+    parallel: Parallel = field(default_factory=Parallel)
+    trainer: Trainer = field(default_factory=Trainer)
+    ray: Ray = field(default_factory=Ray)
