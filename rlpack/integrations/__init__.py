@@ -1,0 +1,1 @@
+"""rlpack inside other trainers."""
