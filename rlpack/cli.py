@@ -8,6 +8,8 @@ from pathlib import Path
 
 from rlpack import __version__
 
+FORMATS = {"fp8": "fp8_block", "fp8_ct": "fp8_block_ct"} | {f: f for f in ("bf16", "fp32", "mxfp8", "mxfp4", "nvfp4")}
+
 
 def _train(options: argparse.Namespace) -> None:
     from rlpack.trainer import config
@@ -28,7 +30,7 @@ def _train(options: argparse.Namespace) -> None:
 def _export(options: argparse.Namespace) -> None:
     from rlpack.trainer.exporting import export_run
 
-    export_run(options.run, options.target, {"fp8": "fp8_block"}.get(options.format, options.format), options.step)
+    export_run(options.run, options.target, FORMATS[options.format], options.step)
     print(f"wrote {options.target}")
 
 
@@ -67,7 +69,7 @@ def _parser() -> argparse.ArgumentParser:
     export = commands.add_parser("export", help="write a run's actor as a Hugging Face folder")
     export.add_argument("run", type=Path, help="the run's output folder")
     export.add_argument("target", type=Path, help="a new or empty folder")
-    export.add_argument("--format", default="bf16", choices=["bf16", "fp32", "fp8", "mxfp8", "mxfp4", "nvfp4"])
+    export.add_argument("--format", default="bf16", choices=FORMATS)
     export.add_argument("--step", type=int, help="default: the last checkpoint")
     export.set_defaults(command=_export)
     return parser

@@ -3,7 +3,7 @@
 import random
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, CompressedTensorsConfig
 
 VOCAB = 101  # odd, so that tensor parallelism pads it
 
@@ -111,3 +111,12 @@ def router_loss(folder, ids, mask):
     loss = probs.shape[-1] * (counts / counts[0].sum() * probs.mean(1)).sum(1).mean()
     (loss + sum(0 * p.sum() for p in model.parameters())).backward()
     return counts, gradients(model)
+
+
+def load_quantized(folder):
+    """A saved model as transformers reads it, dequantised for a CPU."""
+    config = AutoConfig.from_pretrained(folder)
+    if getattr(config, "quantization_config", {}).get("quant_method") != "compressed-tensors":
+        return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).float()
+    plain = CompressedTensorsConfig(run_compressed=False)
+    return AutoModelForCausalLM.from_pretrained(folder, quantization_config=plain).float()

@@ -34,7 +34,7 @@ class Context:
 
     def params(self) -> PackedSeqParams:
         thd = self.packed.layout == "thd"
-        params = PackedSeqParams(qkv_format="thd" if thd else "sbhd", **(self.packed.thd_fields() if thd else {}))
+        params = PackedSeqParams(qkv_format="thd" if thd else "sbhd", **(self.packed.thd_fields if thd else {}))
         params.rlpack = self
         return params
 

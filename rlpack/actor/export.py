@@ -47,9 +47,9 @@ class _Entry:
 
 def _held_in_fp8(shard: Shard) -> Quantized | None:
     """A parameter that Transformer Engine keeps in 128x128 blocks, without the padding of its scales."""
-    if not getattr(shard.fused, "_is_2D_scaled", False):
+    if not getattr(shard.parameter, "_is_2D_scaled", False):
         return None
-    held: Any = shard.fused
+    held: Any = shard.parameter
     rows, columns = (-(-size // BLOCK) for size in held.shape)
     return Quantized("fp8_block", held._rowwise_data.view(E4M3), held._rowwise_scale_inv[:rows, :columns])
 

@@ -23,13 +23,13 @@ ONLY = {  # config field: the one value that is implemented
 }
 
 
-def model_folder(name_or_folder: str | Path) -> Path:
+def model_folder(name_or_folder: str | Path, weights: bool = True) -> Path:
     """A local folder, or the hub's model of that name in the cache."""
     if (folder := Path(name_or_folder).expanduser()).is_dir():
         return folder.resolve()
     from huggingface_hub import snapshot_download
 
-    patterns = ["*.json", "model*.safetensors", "*.txt", "*.model", "*.jinja"]
+    patterns = ["*.json", "*.txt", "*.model", "*.jinja"] + ["model*.safetensors"] * weights
     try:
         return Path(snapshot_download(str(name_or_folder), allow_patterns=patterns))
     except (OSError, ValueError) as error:

@@ -1,7 +1,6 @@
 """The packed forward pass on a Megatron model, whether rlpack or the caller built it."""
 
-import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +14,7 @@ from rlpack.actor.parallel import cuda_calls
 from rlpack.ops.chunks import ChunkTable
 from rlpack.ops.head import Head, LogProbs
 from rlpack.ops.layers import Rope
+from rlpack.ops.patching import replaced
 from rlpack.ops.scoring import TokenLoss, score_tokens, spread
 from rlpack.packing.batch import Request, check_ids
 from rlpack.packing.packed import Packed
@@ -64,6 +64,10 @@ def _unmet(config: Any, needs: Mapping[str, tuple[Any, ...]]) -> str | None:
 
 def head_obstacle(gpt: Any) -> str | None:
     """The setting, if any, that keeps rlpack's head from this model."""
+    layer = gpt.output_layer if gpt.post_process else None
+    plain = type(layer).forward is tensor_parallel.ColumnParallelLinear.forward if layer else True
+    if layer and not isinstance(layer, nn.Linear) and (not plain or layer.bias is not None):  # nn.Linear: a critic
+        return f"an output_layer of type {type(layer).__name__} that is not a plain matrix"
     return _unmet(gpt.config, HEAD_NEEDS)
 
 
@@ -121,43 +125,35 @@ def _rope(gpt: Any) -> Rope | None:
     return Rope(stock.inv_freq / (stock.seq_len_interpolation_factor or 1), interleaved=stock.rotary_interleaved)
 
 
-@contextlib.contextmanager
-def _replaced(target: Any, name: str, value: Any) -> Iterator[None]:
-    before = {name: vars(target)[name]} if name in vars(target) else {}
-    vars(target)[name] = value
-    try:
-        yield
-    finally:
-        del vars(target)[name]
-        vars(target).update(before)
+def run_packed(model: nn.Module, packed: Packed) -> Tensor:
+    """The model's own output for a packed batch."""
+    gpt = unwrap(model)
+    cuda_calls()  # on a CPU, this also redirects Megatron's calls to CUDA
+    arguments = packed.input_ids.long(), packed.position_ids, None
+    extra = {"padding_mask": _router_mask(gpt, packed)} if gpt.config.num_moe_experts else {}
+    if not _takes_over(gpt, packed):
+        return model(*arguments, packed_seq_params=packed.packed_seq_params(), **extra)
+    for layer in gpt.decoder.layers:
+        convert(layer.self_attention.core_attention, gpt.config.softmax_scale)
+    params = Context(packed, _rope(gpt), gpt.pg_collection.cp).params()
+    with replaced(gpt, "position_embedding_type", "none"):
+        return model(*arguments, packed_seq_params=params, **extra)
 
 
 def hidden_states(model: nn.Module, packed: Packed) -> tuple[Tensor, Tensor | None]:
     """On the last stage, [rows, H] states in packed order and the head's weight. Else the stage's output and None."""
-    gpt = unwrap(model)
-    config, found = gpt.config, []
-    cuda_calls()
+    gpt, found = unwrap(model), []
+    if not gpt.post_process:
+        return run_packed(model, packed), None
 
     def capture(hidden: Tensor, weight: Tensor | None = None, **_: Any) -> tuple[Tensor, None]:
         found.append((hidden, gpt.output_layer.weight if weight is None else weight))
         return hidden[..., :0], None
 
-    with contextlib.ExitStack() as stack:
-        if _takes_over(gpt, packed):
-            for layer in gpt.decoder.layers:
-                convert(layer.self_attention.core_attention, config.softmax_scale)
-            params = Context(packed, _rope(gpt), gpt.pg_collection.cp).params()
-            stack.enter_context(_replaced(gpt, "position_embedding_type", "none"))
-        else:
-            params = packed.packed_seq_params()
-        if gpt.post_process:  # the layer is still called, so its hooks still gather its weight
-            stack.enter_context(_replaced(gpt.output_layer, "forward", capture))
-        extra = {"padding_mask": _router_mask(gpt, packed)} if config.num_moe_experts else {}
-        output = model(packed.input_ids.long(), packed.position_ids, None, packed_seq_params=params, **extra)
-    if not gpt.post_process:
-        return output, None
-    hidden, weight = found[0]
-    if config.sequence_parallel:
+    with replaced(gpt.output_layer, "forward", capture):  # the layer's hooks still run, and gather its weight
+        run_packed(model, packed)
+    hidden, weight = found.pop()
+    if gpt.config.sequence_parallel:
         hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, False, group=gpt.pg_collection.tp)
     return hidden.transpose(0, 1).flatten(0, 1), weight
 

@@ -20,6 +20,8 @@ from rlpack.quant import Quantized, expand_scales, formats
 
 SINGLE, INDEX, FILE_BYTES = "model.safetensors", "model.safetensors.index.json", 4 * 2**30
 COMPANIONS = ("tokenizer*", "*_tokens*.json", "vocab.json", "merges.txt", "chat_template.*", "generation_config.json")
+FP8_CT = "fp8_block_ct"
+"""FP8 blocks in compressed-tensors' form, in which transformers also reads partial blocks on a CPU."""
 EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 
 
@@ -91,10 +93,10 @@ class Checkpoint(Mapping[str, Tensor]):
         return len(self._files)
 
 
-def _stored(name: str, weight: Tensor | Quantized) -> dict[str, Tensor]:
+def _stored(name: str, weight: Tensor | Quantized, format: str | None) -> dict[str, Tensor]:
     if isinstance(weight, Tensor):
         return {name: weight}
-    endings = {"fp8_block": ["", "_scale_inv"], "mxfp8": ["", "_scale"]}.get(weight.format)
+    endings = {"fp8_block": ["", "_scale_inv"], FP8_CT: ["", "_scale"], "mxfp8": ["", "_scale"]}.get(format or "")
     endings = endings or ["_packed", "_scale", "_global_scale"]
     return {name + ending: tensor for ending, tensor in zip(endings, weight.tensors, strict=False)}
 
@@ -111,9 +113,9 @@ def _quantization_config(config: Any, format: str) -> dict[str, Any]:
         }
     return {
         "quant_method": "compressed-tensors",
-        "format": "mxfp8-quantized" if format == "mxfp8" else f"{format}-pack-quantized",
+        "format": {FP8_CT: "float-quantized", "mxfp8": "mxfp8-quantized"}.get(format, f"{format}-pack-quantized"),
         "quantization_status": "compressed",
-        "config_groups": {"group_0": json.loads(formats.scheme(format).model_dump_json())},
+        "config_groups": {"group_0": json.loads(formats.scheme(format.removesuffix("_ct")).model_dump_json())},
         "ignore": skipped,
     }
 
@@ -129,9 +131,11 @@ def save(
     """Write a model. An earlier one in the folder is replaced only once all the new files are written."""
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as temporary:
-        staging, files, size = Path(temporary), {}, 0
+        staging, files, size = Path(temporary), dict[str, str](), 0
         for number, bucket in enumerate(buckets, 1):
-            tensors = {key: x.cpu() for name, weight in bucket.items() for key, x in _stored(name, weight).items()}
+            tensors = {
+                key: x.cpu() for name, weight in bucket.items() for key, x in _stored(name, weight, format).items()
+            }
             try:
                 save_file(tensors, staging / (file := f"model-{number:05}.safetensors"), {"format": "pt"})
             except SafetensorError as error:

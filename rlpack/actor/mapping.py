@@ -53,15 +53,20 @@ class Shard(NamedTuple):
         return (self.groups * (self.rows.stop - self.rows.start), *self.fused.shape[1:])
 
 
-def shards(chunks: Sequence[Any], pick: Callable[[nn.Parameter], Tensor] = lambda p: p.detach()) -> Iterator[Shard]:
+def _value(parameter: nn.Parameter) -> Tensor:
+    return parameter.detach()
+
+
+def shards(chunks: Sequence[Any], pick: Callable[[nn.Parameter], Tensor] = _value) -> Iterator[Shard]:
     """Views of each parameter, or of the tensor of its shape that `pick` returns, such as its gradient."""
     for gpt in chunks:
         for name, parameter in gpt.named_parameters():
             names, axis = _names(gpt, name)
             groups, sizes = _fusion(gpt.config, len(names), len(parameter))
             fused = pick(parameter)
+            source = parameter if pick is _value else fused
             for name, rows in zip(names, pairwise([0, *accumulate(sizes)]), strict=True):
-                yield Shard(name, axis, fused, groups, slice(*rows), parameter)
+                yield Shard(name, axis, fused, groups, slice(*rows), source)
 
 
 def _fusion(config: Any, parts: int, rows: int) -> tuple[int, list[int]]:

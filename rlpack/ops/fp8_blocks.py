@@ -15,7 +15,7 @@ def quantize_blocks(x: Tensor, block_rows: int) -> tuple[Tensor, Tensor]:
     padded = F.pad(x, padding) if any(padding) else x
     blocks = padded.unflatten(1, (-1, BLOCK)).unflatten(0, (-1, block_rows)).float()
     largest = blocks.abs().amax(3).amax(1)
-    scale = torch.where(largest == 0, 1.0, (largest / E4M3_MAX).clamp(min=torch.finfo(torch.float32).tiny))
+    scale = torch.where(largest == 0, 1.0, (largest / E4M3_MAX).clamp(min=1e-30))
     data = (blocks / scale[:, None, :, None]).clamp_(-E4M3_MAX, E4M3_MAX).to(E4M3)
     return data.reshape(padded.shape)[:rows, :columns].contiguous(), scale.contiguous()
 

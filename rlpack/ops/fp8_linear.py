@@ -39,7 +39,7 @@ def _quantize(x: Tensor, block_rows: int) -> Blocks:
     return quantize_blocks(x, block_rows)
 
 
-def scaled_mm_arguments(a: Blocks, b: Blocks) -> tuple[Any, ...]:
+def scaled_mm_arguments(a: Blocks, b: Blocks) -> tuple[Tensor, Tensor, Tensor, Any, Tensor, Any]:
     """a times b transposed, in the layouts that cuBLAS wants."""
 
     def column_major(x: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ COLUMNS = 4096
 
 
 @triton.jit
-def _row_stats(logits, scales, stats, count, width, stride, COLUMNS: tl.constexpr):
+def _row_stats(logits, scales, stats, count, stride, width: tl.constexpr, COLUMNS: tl.constexpr):
     row = tl.program_id(0).to(tl.int64)
     scale = tl.load(scales + row)
     top = tl.load(logits + row * stride).to(tl.float32) * scale
@@ -39,7 +39,9 @@ def _row_stats(logits, scales, stats, count, width, stride, COLUMNS: tl.constexp
 
 def row_stats(logits: Tensor, scale: Tensor) -> Tensor:
     stats = logits.new_empty(3, len(logits), dtype=torch.float32)
-    _row_stats[(len(logits),)](logits, scale, stats, *logits.shape, logits.stride(0), COLUMNS, num_warps=8)
+    _row_stats[(len(logits),)](
+        logits, scale, stats, len(logits), logits.stride(0), logits.shape[1], COLUMNS, num_warps=8
+    )
     return stats
 
 
@@ -66,7 +68,7 @@ def _quantize(x, data, scales, rows, columns, row_stride, column_stride, ROWS: t
     inside = (row < rows) & (column < columns)
     tile = tl.load(x + row * row_stride + column * column_stride, inside, 0.0).to(tl.float32)
     largest = tl.max(tl.abs(tile)) if SQUARE else tl.max(tl.abs(tile), 1, keep_dims=True)
-    scale = tl.where(largest == 0, 1.0, tl.maximum(largest / 448.0, 1.17549435e-38))
+    scale = tl.where(largest == 0, 1.0, tl.maximum(largest / 448.0, 1e-30))
     scaled = tl.clamp(tile / scale, -448.0, 448.0, propagate_nan=tl.PropagateNan.ALL)
     tl.store(data + row * columns + column, scaled.to(tl.float8e4nv), inside)
     if SQUARE:  # scales are column-major

@@ -25,7 +25,9 @@ class Cost:
         """From one layer's shape. For a mixture of experts, `ffn` adds up a token's active experts."""
         linear = hidden * (2 * (heads + kv_heads) * head_dim + 3 * ffn)
         # A call takes about as long as 16M multiply-adds, and merging a number as long as 64.
-        return cls(attention=2 * heads * head_dim / linear, branch=16e6 / linear, merge=64 * heads * head_dim / linear)
+        # Small layers are bound by memory, so their tokens are dearer than their arithmetic says.
+        branch, merge = min(16e6 / linear, 16), min(64 * heads * head_dim / linear, 0.05)
+        return cls(attention=2 * heads * head_dim / linear, branch=branch, merge=merge)
 
     @classmethod
     def from_config(cls, config: Any) -> "Cost":
@@ -45,7 +47,7 @@ class Cost:
 
     def __call__(self, lengths: Ints) -> npt.NDArray[np.float64]:
         """The cost of causal sequences of these lengths."""
-        return lengths * (1 + self.attention / 2 * lengths)
+        return (1 + self.attention / 2 * lengths.astype(float)) * lengths
 
     def pays(self, prefix: Ints, lengths: Ints) -> Bools:
         """Whether sharing each sample's prefix saves more than it adds."""

@@ -77,6 +77,11 @@ class IndexMap:
     def total(self) -> int:
         return int(self.bounds[-1])
 
+    @property
+    def positions(self) -> Ints:
+        """[N]: each token's place in its sample."""
+        return ranges(np.zeros_like(self.lengths), self.lengths)
+
     @cached_property
     def shards(self) -> Ints:
         """[cp, T/cp]: every context-parallel rank's rows."""

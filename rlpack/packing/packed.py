@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rlpack.packing.arrays import Gather, Ints, ranges, upload
+from rlpack.packing.arrays import Gather, Ints, upload
 from rlpack.packing.cost import Cost
 from rlpack.packing.index_map import IndexMap
 from rlpack.packing.prefix import PrefixTree
@@ -17,6 +17,21 @@ from rlpack.packing.ragged import Ragged
 from rlpack.packing.spec import Spec
 
 IGNORE = -100
+
+
+def thd_fields(bounds: Ints, device: torch.device) -> dict[str, Any]:
+    """For PackedSeqParams. One object serves as all four boundary tensors: Transformer Engine compares identities."""
+    names = ("cu_seqlens_q", "cu_seqlens_kv", "cu_seqlens_q_padded", "cu_seqlens_kv_padded")
+    longest = dict.fromkeys(("max_seqlen_q", "max_seqlen_kv"), int(np.diff(bounds).max()))
+    return dict.fromkeys(names, upload(bounds.astype(np.int32), device)) | longest
+
+
+def all_gather(own: Tensor, group: dist.ProcessGroup, rank: int, ranks: int) -> list[Tensor]:
+    """Every rank's tensor. This rank's keeps its gradient."""
+    shards = [own.new_empty(own.shape) for _ in range(ranks)]
+    dist.all_gather(shards, own.detach().contiguous(), group=group)
+    shards[rank] = own
+    return shards
 
 
 class Packed:
@@ -42,8 +57,7 @@ class Packed:
     @cached_property
     def position_ids(self) -> Tensor:
         """Each token's position among its sample's real tokens; 0 on padding."""
-        lengths = self.index.lengths
-        return self._per_row(ranges(np.zeros_like(lengths), lengths))
+        return self._per_row(self.index.positions)
 
     @cached_property
     def labels(self) -> Tensor:
@@ -65,13 +79,17 @@ class Packed:
         return self._per_row(np.bincount(self.index.rows)[self.index.rows])
 
     @cached_property
+    def thd_fields(self) -> dict[str, Any]:
+        return thd_fields(self.index.bounds, self.device)
+
+    @property
     def cu_seqlens(self) -> Tensor:
         """int32 slot boundaries before the context-parallel cut, strictly increasing, ending at T."""
-        return upload(self.index.bounds.astype(np.int32), self.device)
+        return self.thd_fields["cu_seqlens_q"]
 
-    @cached_property
+    @property
     def max_seqlen(self) -> int:
-        return int(np.diff(self.index.bounds).max())
+        return self.thd_fields["max_seqlen_q"]
 
     def packed_seq_params(self) -> Any:
         """Megatron's PackedSeqParams, or None for BSHD, which needs none."""
@@ -81,14 +99,7 @@ class Packed:
             raise ValueError("stock attention and RoPE cannot honour a shared prefix: run it with actor_forward")
         from megatron.core.packed_seq_params import PackedSeqParams
 
-        return PackedSeqParams(qkv_format="thd", **self.thd_fields())
-
-    def thd_fields(self) -> dict[str, Any]:
-        """One object serves as all four boundary tensors: Transformer Engine compares them by identity."""
-        bounds = ("cu_seqlens_q", "cu_seqlens_kv", "cu_seqlens_q_padded", "cu_seqlens_kv_padded")
-        return dict.fromkeys(bounds, self.cu_seqlens) | dict.fromkeys(
-            ("max_seqlen_q", "max_seqlen_kv"), self.max_seqlen
-        )
+        return PackedSeqParams(qkv_format="thd", **self.thd_fields)
 
     def pack(self, x: Tensor, fill: float = 0, *, dim: int = 1) -> Tensor:
         """Lay out a [B, S, ...] or jagged tensor of the batch like `input_ids`. Differentiable.
@@ -121,10 +132,7 @@ class Packed:
             raise ValueError(
                 f"packed as cp_rank {self.cp_rank} of {self.index.cp}, but is rank {group.rank()} of {group.size()}"
             )
-        shards = [own.new_empty(own.shape) for _ in range(group.size())]
-        dist.all_gather(shards, own.detach().contiguous(), group=group)
-        shards[self.cp_rank] = own
-        return shards
+        return all_gather(own, group, self.cp_rank, self.index.cp)
 
     def _gather(self, values: Tensor, places: Ints | None, fill: float) -> Tensor:
         if places is not None and places is not self.ragged.index:

@@ -146,7 +146,7 @@ class _Planner:
 
     def _assignments(self, added: Floats, dp: int) -> list[Ints]:
         family = np.cumsum(self.common == 0) - 1
-        by_family = balance(np.bincount(family, added), dp)[family]
+        by_family = balance(np.bincount(family, added).astype(float), dp)[family]
         if dp == 1 or not self.common.any():
             return [by_family]
         # Consecutive ranges under the lowest possible ceiling. Each pays again for its first prefix.
@@ -210,7 +210,7 @@ class _Planner:
 
     def split(self, batches: list[list[int]], count: int) -> list[list[int]]:
         """Reach `count` micro-batches by halving the fullest ones, and with dummies once none will split."""
-        heap, done = [(-len(batch), batch) for batch in batches], []
+        heap, done = [(-len(batch), batch) for batch in batches], list[list[int]]()
         heapq.heapify(heap)
         while heap and len(heap) + len(done) < count:
             _, batch = heapq.heappop(heap)

@@ -16,7 +16,7 @@ from unittest import mock
 
 from rlpack.actor.parallel import LOOPBACK
 
-PLACEMENT_SECONDS = 120
+PLACEMENT_SECONDS, START_UP_SECONDS = 120, 600
 LOCAL = LOOPBACK | {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
@@ -110,13 +110,14 @@ class Workers:
         """The calls' results. One worker's failure ends the wait, since the others may be waiting for it."""
         import ray
 
-        deadline, pending = time.monotonic() + self.timeout, list(calls)
+        allowed = max(self.timeout, START_UP_SECONDS) if what == "start-up" else self.timeout
+        deadline, pending = time.monotonic() + allowed, list(calls)
         try:
             while pending:
                 done, pending = ray.wait(pending, timeout=1)
                 ray.get(done)
                 if pending and time.monotonic() > deadline:
-                    raise WorkerLost(f"{what} is stuck: it passed trainer.timeout_seconds={self.timeout:g}")
+                    raise WorkerLost(f"{what} is stuck: it took over {allowed:g} s (trainer.timeout_seconds)")
             return ray.get(list(calls))
         except ray.exceptions.RayTaskError as error:
             if isinstance(error.cause, ValueError | OSError):

@@ -37,3 +37,27 @@ def test_matches_one_causal_call_a_sample(seed):
 
 def test_bf16():
     check(1, attention, dtype=torch.bfloat16, tolerance=2e-2)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("seed", [0, 1, 4, 8])
+def test_the_gpus_block_mask(seed):
+    """The GPU's kernel visits only the listed tiles, and masks only the partial ones."""
+    from rlpack.ops import gpu_attention
+
+    def kernel(q, k, v, runs, scale):
+        mask, rows, keys = gpu_attention.block_mask(runs, q.device), torch.arange(len(q)), torch.arange(len(k))
+
+        def listed(counts, tiles):
+            used = torch.arange(tiles.shape[-1]) < counts[0, 0, :, None]
+            return torch.zeros_like(used).scatter(1, tiles[0, 0].long(), used)[rows // 128][:, keys // 128]
+
+        sees = mask.mask_mod(0, 0, rows[:, None], keys)
+        visited = (
+            listed(mask.full_kv_num_blocks, mask.full_kv_indices) | listed(mask.kv_num_blocks, mask.kv_indices) & sees
+        )
+        assert torch.equal(visited, sees)
+        with torch.compiler.set_stance("force_eager"):
+            return gpu_attention.flex(q, k, v, runs, scale)
+
+    check(seed, kernel, backward=False, step=150)

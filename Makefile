@@ -1,0 +1,60 @@
+# Each environment is built on first use, and again when its pins change.
+PYTHON ?= python3
+PYTHON_LATEST ?= python3.12
+JOBS ?= 2
+ARGS ?=
+BIN := .venv/bin
+
+.PHONY: setup train test test-slow test-latest test-gpu lint peers frameworks bench bench-gpu
+
+# $(call environment,FOLDER,PYTHON,PINS)
+define environment
+	$(2) -m venv $(1)
+	$(1)/bin/python -m pip install --quiet -r $(3)
+	$(1)/bin/python -m pip install --quiet --no-deps --editable .
+	touch $(1)/.done
+endef
+
+.venv/.done: requirements/main.txt pyproject.toml
+	$(call environment,.venv,$(PYTHON),$<)
+.venv-frameworks/.done: requirements/frameworks.txt pyproject.toml
+	$(call environment,.venv-frameworks,$(PYTHON),$<)
+.venv-latest/.done: requirements/latest.txt pyproject.toml
+	$(call environment,.venv-latest,$(PYTHON_LATEST),$<)
+.peers/.done: requirements/peers.txt | .venv/.done
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .peers -r $<
+	touch $@
+
+setup: .venv/.done
+peers: .peers/.done
+frameworks: .venv-frameworks/.done
+
+train: setup
+	$(BIN)/rlpack train $(ARGS)
+
+test: setup peers frameworks
+	$(BIN)/pytest -n $(JOBS) --dist worksteal $(ARGS)
+	.venv-frameworks/bin/pytest -n $(JOBS) -m frameworks tests/integrations
+
+test-slow: setup
+	$(BIN)/pytest -m slow $(ARGS)
+
+test-latest: .venv-latest/.done
+	.venv-latest/bin/pytest -n $(JOBS) tests/actor tests/packing $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: setup peers
+	$(BIN)/python -m benchmarks.actor $(ARGS)
+
+# These two use the Python at hand, which needs torch, Triton, transformers, megatron-core and pytest.
+test-gpu:
+	$(PYTHON) -m pytest tests/test_gpu.py $(ARGS)
+
+bench-gpu:
+	test -d .peers/verl || $(PYTHON) -m pip install --quiet --no-deps --target .peers verl==0.9.1
+	$(PYTHON) -m benchmarks.gpu $(ARGS)

@@ -1,0 +1,70 @@
+"""The public functions and commands that no other benchmark covers, at a usual size and at ten times it."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+
+import rlpack
+from benchmarks import actor as bench
+from benchmarks import workloads
+from benchmarks.measure import header, row, seconds
+from rlpack.actor import checkpoint
+from rlpack.trainer.data import read_examples
+
+
+def command(*words):
+    return lambda: subprocess.run([sys.executable, *map(str, words)], check=True, capture_output=True)
+
+
+def calls(scale, folder):
+    made = workloads.make("gsm8k", 64 * scale, 1000, seed=scale)
+    ids, mask, response, advantage = made.tensors()
+    packed, weight = rlpack.preprocess_thd(ids, mask), torch.randn(1024 * scale, 2048)
+    hidden, labels = torch.randn(256 * scale, 576), torch.randint(1024, (256 * scale,))
+    head, quantized = torch.randn(49152, 576), rlpack.quant.quantize(weight, "nvfp4")
+    (file := folder / "rollouts.jsonl").write_text(
+        "".join(json.dumps({"prompt_ids": p.tolist(), "response_ids": r.tolist()}) + "\n" for p, r in made.samples)
+    )
+    (prompts := folder / "prompts.jsonl").write_text('{"question": "What is 2 + 2?", "answer": "4"}\n' * 10000 * scale)
+    small, deep = (bench.random_actor(bench.smol_config(layers)) for layers in (1, scale))
+    few = [x[: 8 * scale] for x in (ids, mask, response, advantage)]
+    critic, optimizer = rlpack.Critic(small.config), rlpack.Optimizer(deep, lr=0.0)
+    critic.load_weights({name: weight for bucket in small.export() for name, weight in bucket.items()})
+    return {
+        "preprocess_thd, 256 samples": lambda: rlpack.preprocess_thd(ids, mask),
+        "preprocess_thd with sharing": lambda: rlpack.preprocess_thd(ids, mask, share_prefix=True),
+        "preprocess_bshd": lambda: rlpack.preprocess_bshd(ids, mask),
+        "pack and unpack": lambda: packed.unpack(packed.pack(advantage)),
+        "assert_round_trip": lambda: rlpack.assert_round_trip(ids, mask),
+        "prefix_tree and plan, dp 8": lambda: rlpack.plan(rlpack.prefix_tree(ids, mask), dp=8),
+        "plan, BSHD": lambda: rlpack.plan(mask.sum(1), layout="bshd"),
+        "token_log_probs, 256 rows": lambda: rlpack.token_log_probs(hidden, head, labels),
+        "quantize, 2M weights": lambda: rlpack.quant.quantize(weight, "nvfp4"),
+        "dequantize": quantized.dequantize,
+        "Actor.log_probs, 8 samples": torch.no_grad()(lambda: small.log_probs(*few[:3])),
+        "Actor.backward": lambda: bench.update(small, few),
+        "actor_forward": lambda: rlpack.actor_forward(small.model, rlpack.preprocess_thd(*few[:2]), few[2]),
+        "Critic.values": torch.no_grad()(lambda: critic.values(*few[:3])),
+        "Optimizer.step, 1 layer": lambda: (optimizer.zero_grad(), optimizer.step()),
+        "save_pretrained": lambda: deep.save_pretrained(folder / "model"),
+        "from_pretrained": lambda: rlpack.Actor.from_pretrained(folder / "model"),
+        "checkpoint": lambda: checkpoint.save(Path(tempfile.mkdtemp(dir=folder)), deep, optimizer),
+        "reading 10,000 prompts": lambda: read_examples(prompts),
+        "rlpack inspect, 256 samples": command("-m", "rlpack", "inspect", file, "--picture", folder / "a.png"),
+    }
+
+
+if __name__ == "__main__":
+    header("Call, at its usual size", "Usual", "Ten times", "Growth")
+    with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as second:
+        usual, large = calls(1, Path(first)), calls(10, Path(second))
+        for name in usual:
+            a, b = seconds(usual[name], large[name], repeats=2)
+            row(name, f"{a * 1e3:,.1f} ms", f"{b * 1e3:,.1f} ms", f"{b / a:.1f}x")
+    timed = "import torch, time; t = time.perf_counter(); import rlpack; rlpack.preprocess_thd; print(time.perf_counter() - t)"
+    print(f"\nimport rlpack and its packing, after torch: {float(command('-c', timed)().stdout) * 1e3:.0f} ms")
+    print(f"rlpack --help: {seconds(command('-m', 'rlpack', '--help'))[0] * 1e3:.0f} ms")

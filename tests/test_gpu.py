@@ -1,0 +1,95 @@
+"""`make test-gpu`. It needs neither Ray nor Transformer Engine, whose tests run where it is installed."""
+
+import dataclasses
+import importlib.util
+
+import pytest
+import torch
+
+import rlpack
+from rlpack import Actor, Optimizer
+from rlpack.actor.options import CAPABILITY
+from rlpack.ops import gpu_attention
+from rlpack.ops.head import Head
+from rlpack.packing.cost import ALWAYS_SHARE
+from tests import reference as ref
+from tests.actor import test_fp8
+from tests.ops import test_attention, test_head, test_triton
+
+pytestmark = pytest.mark.gpu
+BATCH = ref.batch(ref.random_tree(1, step=60))
+ARGUMENTS = *BATCH, ref.token_loss, {"advantage": ref.advantages(BATCH[0])}
+needs_te = pytest.mark.skipif(not importlib.util.find_spec("transformer_engine"), reason="needs Transformer Engine")
+
+
+def test_triton_kernels():
+    test_triton.compare("cuda")
+
+
+def test_fp8_linear():
+    test_fp8.check_linear("cuda", torch.bfloat16, 1e-2)
+
+
+@pytest.mark.parametrize("seed", [0, 1, 3, 4, 6])
+def test_attention_over_runs(seed):
+    test_attention.check(seed, gpu_attention.attention, "cuda", torch.bfloat16, 2e-2, step=150)
+
+
+def test_log_prob_head():
+    hidden, weight, labels, temperature, upstream = problem = test_head.problem(0)
+    out = torch.stack(rlpack.token_log_probs(*(x.cuda() for x in problem[:4]), 53)).cpu()
+    actual = out, *torch.autograd.grad((out * upstream).sum(), [hidden, weight])
+    assert max(map(ref.relative, actual, test_head.full_logits(hidden, weight, labels, temperature, upstream))) < 1e-5
+
+
+def test_a_chunk_of_more_than_two_billion_logits():
+    hidden, weight = (torch.randn(rows, 64, device="cuda", dtype=torch.bfloat16) for rows in (16384, 151936))
+    labels = torch.randint(151936, (16384,), device="cuda")
+    whole = Head(chunks=rlpack.ChunkTable([1], [16384])).log_probs(hidden, weight, labels, 1.0)
+    torch.testing.assert_close(whole, Head().log_probs(hidden, weight, labels, 1.0), atol=0.3, rtol=0)
+
+
+def error(folder, share=True, **options):
+    actor = Actor.from_pretrained(folder, share_prefix=share, **options)
+    actor.packing = dataclasses.replace(actor.packing, cost=ALWAYS_SHARE)
+    optimizer = Optimizer(actor, lr=1e-4)
+    actor.backward(*ARGUMENTS)
+    gradients = test_fp8.flat(optimizer.gradients())
+    assert optimizer.step() == pytest.approx(float(gradients.double().norm()), rel=1e-3)
+    return ref.relative(gradients, test_fp8.flat(ref.update(folder, *BATCH)[2]))
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "tolerance"),
+    [
+        ("qwen3", dict(dtype=torch.float32), 1e-4),
+        ("qwen2", dict(recompute=True), 0.03),
+        ("qwen3", dict(layout="bshd"), 0.03),
+        ("qwen3_moe", dict(share=False), 0.1),
+        ("qwen3", dict(fp8="blockwise"), 0.2),
+        ("qwen3", dict(fp8="blockwise", layout="bshd"), 0.2),
+    ],
+)
+def test_the_torch_back_end(folders, family, options, tolerance):
+    assert error(folders(family, **test_fp8.WIDE), **dict(backend="torch", dtype=torch.bfloat16) | options) < tolerance
+
+
+@needs_te
+@pytest.mark.parametrize("recipe", [None, *CAPABILITY])
+@pytest.mark.parametrize(
+    ("family", "options"), [("qwen2", {}), ("qwen3_moe", dict(share=False)), ("qwen3", dict(layout="bshd"))]
+)
+def test_transformer_engine(folders, family, options, recipe):
+    if torch.cuda.get_device_capability() < CAPABILITY.get(recipe, (8, 0)):
+        pytest.skip(f"this GPU lacks {recipe}")
+    folder = folders(family, **test_fp8.WIDE | (dict(moe_intermediate_size=128) if "moe" in family else {}))
+    assert error(folder, backend="te", fp8=recipe, dtype=torch.bfloat16, **options) < (0.6 if recipe else 0.1)
+
+
+def test_nothing_waits_for_the_device_from_packing_to_loss(folders):
+    actor = Actor.from_pretrained(folders(**test_fp8.WIDE), backend="torch", dtype=torch.bfloat16)
+    actor.backward(*ARGUMENTS)  # compiles
+    with torch.profiler.profile() as profile:
+        actor.backward(*ARGUMENTS)
+    waits = [event for event in profile.events() if event.name == "cudaStreamSynchronize"]
+    assert len(waits) <= 1  # the copy of the results to the host, where the batch lies

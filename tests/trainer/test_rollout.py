@@ -1,0 +1,43 @@
+import numpy as np
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from rlpack import Actor
+from rlpack.trainer.rollout import Job, Sampling, TransformersRollout, _choose
+
+JOBS = [Job(np.arange(3, 3 + length), (0, length)) for length in (2, 9, 5)]
+SAMPLING = Sampling(group=3, max_new_tokens=12, stop=tuple(range(10)), temperature=0.8)
+
+
+def rollout(folder, batch_size):
+    made = TransformersRollout(AutoConfig.from_pretrained(folder), torch.float32, batch_size)
+    assert not any(weight.any() for weight in made.weights.values())
+    for bucket in Actor.from_pretrained(folder).export():
+        made.receive(bucket)
+    return made
+
+
+@pytest.mark.parametrize(("family", "tied"), [("qwen2", True), ("qwen3_moe", False)])
+def test_one_prefill_a_group_gives_each_samples_own_log_probs(folders, family, tied):
+    folder, prefilled = folders(family, tie_word_embeddings=tied), []
+    batched, model = rollout(folder, 64), AutoModelForCausalLM.from_pretrained(folder)
+    batched.model.register_forward_pre_hook(lambda _, args: prefilled.append(tuple(args[0].shape)))
+    samples = batched.generate(JOBS, SAMPLING)
+    assert prefilled[0] == (3, 9) and len({len(sample.tokens) for sample in samples}) > 1
+    for index, (sample, alone) in enumerate(zip(samples, rollout(folder, 1).generate(JOBS, SAMPLING), strict=True)):
+        prompt, tokens = JOBS[index // 3].prompt, sample.tokens
+        logits = model(torch.tensor([[*prompt, *tokens]])).logits[0, len(prompt) - 1 : -1]
+        expected = (logits / 0.8).log_softmax(-1)[range(len(tokens)), tokens]
+        assert sample.log_probs == pytest.approx(expected.tolist(), abs=1e-4) and np.array_equal(tokens, alone.tokens)
+        assert (tokens[:-1] >= 10).all() and (tokens[-1] < 10 or len(tokens) == 12)
+
+
+def test_tokens_are_drawn_in_proportion():
+    logits = torch.tensor([0.1, 0, 0.6, 0.3]).log().expand(1000, 4)
+    assert _choose(logits, (torch.arange(1000.0).double() + 0.5) / 1000, 1.0)[0].bincount().tolist() == [
+        100,
+        0,
+        600,
+        300,
+    ]
