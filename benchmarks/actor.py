@@ -13,7 +13,7 @@ from benchmarks import peers, workloads
 from benchmarks.measure import header, peak_bytes, row, seconds
 from rlpack import Actor, plan
 
-GROUPS = {"gsm8k": 16, "few-shot": 12, "long-doc": 4, "long-cot": 1}
+GROUPS = {"gsm8k": 12, "few-shot": 8, "long-doc": 3, "long-cot": 1}
 
 
 def arguments(description):

@@ -152,7 +152,8 @@ class PackedModel(nn.Module):
             run_schedule(self.wrapped, step, iterators, len(mine), forward_only=loss_fn is None)
         groups = mpu.get_data_parallel_group(with_context_parallel=True), mpu.get_pipeline_model_parallel_group()
         for group in groups:
-            dist.all_reduce(loss, group=group)
+            if loss_fn is not None and group.size() > 1:
+                dist.all_reduce(loss, group=group)
         whole = spread(np.concatenate(tokens), torch.cat(values, 1), len(request.wanted), *groups)
         return [loss, *map(batch.ragged.restore, whole.to(input_ids.device).unbind())]
 

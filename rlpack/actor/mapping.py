@@ -42,6 +42,7 @@ class Shard(NamedTuple):
     rows: slice
     """The shard's rows in each group."""
     parameter: Tensor
+    """`fused` as the model holds it, with its attributes."""
 
     @property
     def view(self) -> Tensor:

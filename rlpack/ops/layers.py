@@ -44,9 +44,19 @@ class _Rotate(torch.autograd.Function):
 
 def recompute_cheap_outputs() -> torch.autograd.graph.saved_tensors_hooks:
     """Within this, whoever saves a norm's or SwiGLU's output for the backward pass saves how to redo it."""
-    return torch.autograd.graph.saved_tensors_hooks(
-        lambda x: getattr(x, "redo", x.detach().detach), lambda redo: redo()
-    )
+    return torch.autograd.graph.saved_tensors_hooks(lambda x: getattr(x, "redo", None) or _keep(x), lambda get: get())
+
+
+def _keep(x: Tensor) -> Callable[[], Tensor]:
+    """Autograd leaves its check for in-place changes to whoever hooks its saved tensors."""
+    kept, version = x.detach(), x._version
+
+    def get() -> Tensor:
+        if kept._version != version:
+            raise RuntimeError("a tensor that the backward pass needs has been changed in place since the forward pass")
+        return kept
+
+    return get
 
 
 def _cheap(function: Callable[..., Tensor], *inputs: Any) -> Tensor:

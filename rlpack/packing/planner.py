@@ -86,9 +86,10 @@ def plan(
         tree = PrefixTree.unshared(tree.lengths)
     planner = _Planner(tree, spec, min(max_tokens * spec.cp, MAX_ROWS), layout, cost)
     planner.check_fit(max_tokens)
-    ranks = [planner.micro_batches(share) for share in planner.shares(dp)]
+    shares = planner.shares(dp)
+    ranks = [planner.micro_batches(share) for share in shares]
     count = -(-max(1, *map(len, ranks)) // multiple_of) * multiple_of
-    return planner.summarise([planner.split(batches, count) for batches in ranks])
+    return planner.summarise([planner.level(share, ranks[i], count) for i, share in enumerate(shares)])
 
 
 def _read_lengths(lengths: Sequence[int] | npt.NDArray[np.integer] | Tensor) -> Ints:
@@ -163,11 +164,26 @@ class _Planner:
         return [by_family, np.arange(len(sizes)).repeat(sizes)]
 
     def micro_batches(self, samples: Ints) -> list[list[int]]:
-        return self._thd(samples) if self.layout == "thd" else self._bshd(samples)
+        return self._thd(samples, self.limit) if self.layout == "thd" else self._bshd(samples)
 
-    def _thd(self, samples: Ints) -> list[list[int]]:
+    def level(self, samples: Ints, batches: list[list[int]], count: int) -> list[list[int]]:
+        """Exactly `count` micro-batches. A few uneven ones are evened out, for a lower peak, if that adds no rows."""
+        batches = self._split(batches, count)
+        if self.layout == "bshd" or not 1 < count <= 8:
+            return batches
+        rows = [self.rows(batch) for batch in batches]
+        least = max(
+            sum(rows) / count, self.rows([int(samples[self.lengths[samples].argmax()])] if len(samples) else [])
+        )
+        for limit in sorted({self.spec.total(int(least * slack)) for slack in (1, 1.03, 1.06, 1.12)}):
+            if limit < max(rows) and len(even := self._thd(samples, limit)) <= count:
+                if sum(map(self.rows, even := self._split(even, count))) <= 1.005 * sum(rows):
+                    return even
+        return batches
+
+    def _thd(self, samples: Ints, limit: int) -> list[list[int]]:
         """Keep trees whole, cut those over the budget at a weak link, and bin the pieces."""
-        capacity = bisect_right(range(self.limit + 1), self.limit, key=self.spec.total) - 1
+        capacity = bisect_right(range(limit + 1), limit, key=self.spec.total) - 1
         lengths, common = self.lengths[samples], self.shared(samples)
         total = boundaries(self.spec.slots(lengths - common))
         alone = self.spec.slots(lengths)
@@ -178,7 +194,10 @@ class _Planner:
         def cut_tree(start: int, stop: int) -> list[int]:
             def end_from(i: int) -> int:
                 end = int(total.searchsorted(total[i + 1] + capacity - alone[i], "right")) - 1
-                return stop if end >= stop else end - int(common[end : (i + end) // 2 : -1].argmin())
+                if end >= stop:
+                    return stop
+                # A cut stores its prefix again, and an early one leaves room that may go unused.
+                return end - int((common[end:i:-1] + 0.05 * (total[end] - total[end:i:-1])).argmin())
 
             return _cuts(stop, end_from, start)
 
@@ -208,7 +227,7 @@ class _Planner:
 
         return [members[start:end] for start, end in pairwise(_cuts(len(members), end_from))]
 
-    def split(self, batches: list[list[int]], count: int) -> list[list[int]]:
+    def _split(self, batches: list[list[int]], count: int) -> list[list[int]]:
         """Reach `count` micro-batches by halving the fullest ones, and with dummies once none will split."""
         heap, done = [(-len(batch), batch) for batch in batches], list[list[int]]()
         heapq.heapify(heap)

@@ -117,20 +117,24 @@ def test_a_stopped_run_is_saved_and_resumes_on_another_layout(tmp_path, straight
 def test_two_nodes_survive_the_loss_of_a_worker(tmp_path, straight):
     with cluster.connect(None, slots=1) as head:
         address = head.address_info["gcs_address"]
-        join = [Path(sys.executable).with_name("ray"), "start", "--block", f"--address={address}", "--num-cpus=1"]
         with cluster.private_environment():
-            node = subprocess.Popen([*join, "--node-ip-address=127.0.0.1"], stdout=subprocess.DEVNULL)
+            from ray._private.node import Node
+            from ray._private.parameter import RayParams
+
+            ports = dict(min_worker_port=0, max_worker_port=0)
+            node = Node(RayParams(gcs_address=address, node_ip_address="127.0.0.1", num_cpus=1, **ports), head=False)
         try:
             settings = f"ray.address={address}", "parallel.dp=2", "trainer.steps=6", "trainer.save_every=2"
             with Run(tmp_path / "run", *settings) as run:
                 run.until(lambda: len(run.metrics) >= 3)
-                (victim,) = workers(psutil.Process(node.pid).children(recursive=True))
+                (victim,) = workers(
+                    psutil.Process(node.all_processes["raylet"][0].process.pid).children(recursive=True)
+                )
                 victim.kill()
                 assert trace(run.finish()) == pytest.approx(trace(straight), rel=1e-4)
             assert "restarting after step" in run.log.read_text()
         finally:
-            node.terminate()
-            node.wait(60)
+            node.kill_all_processes(check_alive=False, allow_graceful=True)
 
 
 def test_a_stuck_collective_ends_in_an_error(tmp_path):
