@@ -111,15 +111,14 @@ def compare(name, actor, batch, repeats):
     def autograd():
         token_loss(*actor.log_probs(*batch[:3]), batch[3]).sum().backward()
 
-    theirs, ours, unshared, plain, their_forward, forward, skipping = seconds(
-        verl,
-        lambda: update(actor, batch),
+    theirs, ours = seconds(verl, lambda: update(actor, batch), repeats=repeats)
+    unshared, plain, their_forward, forward, skipping = seconds(
         lambda: update(actor, batch, share=False),
         autograd,
         lambda: verl(backward=False),
         torch.no_grad()(lambda: actor.log_probs(*batch[:3])),
         lambda: update(actor, batch, skip=True),
-        repeats=repeats,
+        repeats=1,
     )
     ratios = theirs / ours, operations, theirs / unshared, unshared / ours, theirs / plain, their_forward / forward
     error = (gradient - expected).norm() / expected.norm()

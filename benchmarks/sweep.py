@@ -49,7 +49,7 @@ def calls(scale, folder):
         "Actor.backward": lambda: bench.update(small, few),
         "actor_forward": lambda: rlpack.actor_forward(small.model, rlpack.preprocess_thd(*few[:2]), few[2]),
         "Critic.values": torch.no_grad()(lambda: critic.values(*few[:3])),
-        "Optimizer.step, 1 layer": lambda: (optimizer.zero_grad(), optimizer.step()),
+        "Optimizer.step, 1 layer": optimizer.step,
         "save_pretrained": lambda: deep.save_pretrained(folder / "model"),
         "from_pretrained": lambda: rlpack.Actor.from_pretrained(folder / "model"),
         "checkpoint": lambda: checkpoint.save(Path(tempfile.mkdtemp(dir=folder)), deep, optimizer),
@@ -65,6 +65,6 @@ if __name__ == "__main__":
         for name in usual:
             a, b = seconds(usual[name], large[name], repeats=2)
             row(name, f"{a * 1e3:,.1f} ms", f"{b * 1e3:,.1f} ms", f"{b / a:.1f}x")
-    timed = "import torch, time; t = time.perf_counter(); import rlpack; rlpack.preprocess_thd; print(time.perf_counter() - t)"
+    timed = "import torch, time; t = time.time(); import rlpack; rlpack.preprocess_thd; print(time.time() - t)"
     print(f"\nimport rlpack and its packing, after torch: {float(command('-c', timed)().stdout) * 1e3:.0f} ms")
     print(f"rlpack --help: {seconds(command('-m', 'rlpack', '--help'))[0] * 1e3:.0f} ms")

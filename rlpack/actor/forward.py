@@ -1,12 +1,15 @@
 """The packed forward pass on a Megatron model, whether rlpack or the caller built it."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from megatron.core import __version__ as megatron_version
 from megatron.core import tensor_parallel
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.enums import AttnMaskType
+from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor, nn
 
 from rlpack.actor.attention import Context, RunAttention, convert, is_te
@@ -160,9 +163,18 @@ def hidden_states(model: nn.Module, packed: Packed) -> tuple[Tensor, Tensor | No
 
 def _router_mask(gpt: Any, packed: Packed) -> Tensor:
     """Megatron cuts the mask for sequence parallelism on the first stage only."""
+    if gpt.config.moe_router_enable_expert_bias and tuple(map(int, megatron_version.split(".")[:2])) < (0, 20):
+        for router in (module for module in gpt.modules() if isinstance(module, TopKRouter)):
+            router._apply_expert_bias = partial(_count_real_tokens, router)
     if gpt.pre_process or not gpt.config.sequence_parallel:
         return packed.padding_mask
     return packed.padding_mask.chunk(gpt.pg_collection.tp.size(), 1)[gpt.pg_collection.tp.rank()].contiguous()
+
+
+def _count_real_tokens(router: Any, routing_map: Tensor, padding_mask: Tensor | None = None) -> None:
+    """Before 0.20, Megatron's expert bias broadcasts the padding mask along the wrong axis."""
+    real = routing_map if padding_mask is None else routing_map & ~padding_mask[:, None]
+    type(router)._apply_expert_bias(router, real)
 
 
 def actor_forward(

@@ -12,7 +12,7 @@ from rlpack.actor.parallel import cuda_calls
 
 
 class Optimizer:
-    """Call `zero_grad`, any number of backward passes, then `step`.
+    """Run any number of backward passes, then `step`, which also clears the gradient.
 
     Gradients are summed over passes, micro-batches and ranks, never averaged. They and the
     moments are fp32, and the moments are sharded over the data-parallel ranks.
@@ -95,4 +95,5 @@ class Optimizer:
                     torch._foreach_mul_(gradients, self.clip_grad / norm)
                 self.megatron.step_with_ready_grads()
                 self.updates += 1
+        self.zero_grad()
         return norm

@@ -28,6 +28,12 @@ def _batched(run: Run, rows: slice, *tensors: Tensor) -> list[Tensor]:
     return [x[rows].unflatten(0, (run.count_, -1)).transpose(1, 2) for x in tensors]
 
 
+def _operands(run: Run, *tensors: Tensor) -> tuple[Tensor, ...]:
+    """The half-precision kernel is compiled anew for each shape, which only a large run repays."""
+    small = (run.queries.stop - run.queries.start) * (run.keys.stop - run.keys.start) < 2**19
+    return tuple(x.float() for x in tensors) if small and tensors[0].itemsize == 2 else tensors
+
+
 class _CpuAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, runs: list[Run], scale: float | None) -> Tensor:
@@ -37,7 +43,7 @@ class _CpuAttention(torch.autograd.Function):
         for run in runs:
             q, run_out, run_lse = _batched(run, run.queries, query, out, lse)
             part, part_lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-                q, *_batched(run, run.keys, key, value), 0.0, run.causal, scale=scale
+                *_operands(run, q, *_batched(run, run.keys, key, value)), 0.0, run.causal, scale=scale
             )
             if run.causal:
                 run_out.copy_(part)
@@ -60,7 +66,7 @@ class _CpuAttention(torch.autograd.Function):
             d, q, o, run_lse, dq = _batched(run, run.queries, d_out, query, out, lse, d_query)
             k, v, dk, dv = _batched(run, run.keys, key, value, d_key, d_value)
             parts = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-                d, q, k, v, o, run_lse, 0.0, run.causal, scale=ctx.scale
+                *_operands(run, d, q, k, v, o), run_lse, 0.0, run.causal, scale=ctx.scale
             )
             for total, part in zip((dq, dk, dv), parts, strict=True):
                 total += part

@@ -94,7 +94,7 @@ def plan(
 
 def _read_lengths(lengths: Sequence[int] | npt.NDArray[np.integer] | Tensor) -> Ints:
     array = np.asarray(lengths.cpu() if isinstance(lengths, Tensor) else lengths)
-    if array.ndim != 1 or (array.size and (array.dtype.kind not in "iu" or array.min() < 0)):
+    if array.ndim != 1 or (array.size and (array.dtype.kind not in "iuf" or array.min() < 0 or (array % 1).any())):
         raise ValueError(f"lengths must be a flat list of non-negative integers, got {array}")
     return array.astype(np.int64)
 
@@ -176,9 +176,11 @@ class _Planner:
             sum(rows) / count, self.rows([int(samples[self.lengths[samples].argmax()])] if len(samples) else [])
         )
         for limit in sorted({self.spec.total(int(least * slack)) for slack in (1, 1.03, 1.06, 1.12)}):
-            if limit < max(rows) and len(even := self._thd(samples, limit)) <= count:
-                if sum(map(self.rows, even := self._split(even, count))) <= 1.005 * sum(rows):
-                    return even
+            if limit >= max(rows):
+                break
+            even = self._split(self._thd(samples, limit), count)
+            if len(even) == count and sum(map(self.rows, even)) <= 1.005 * sum(rows):
+                return even
         return batches
 
     def _thd(self, samples: Ints, limit: int) -> list[list[int]]:

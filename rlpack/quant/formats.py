@@ -53,8 +53,8 @@ class Quantized:
     def nbytes(self) -> int:
         return sum(x.nbytes for x in self.tensors)
 
-    def cpu(self) -> "Quantized":
-        return Quantized(self.format, *(x.cpu() for x in self.tensors))
+    def to(self, device: torch.device | str) -> "Quantized":
+        return Quantized(self.format, *(x.to(device) for x in self.tensors))
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         if FORMATS[self.format].bits == 8:

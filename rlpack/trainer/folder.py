@@ -111,7 +111,8 @@ class RunFolder:
 
     def _keep_model(self, source: Path, patterns: tuple[str, ...]) -> None:
         if source != self.model:
-            self.model.mkdir(exist_ok=True)
+            shutil.rmtree(self.model, ignore_errors=True)
+            self.model.mkdir()
             for file in (file for pattern in patterns for file in source.glob(pattern)):
                 shutil.copyfile(file, self.model / file.name)
 

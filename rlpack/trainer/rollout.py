@@ -62,7 +62,7 @@ class TransformersRollout:
         for name, weight in weights.items():
             whole, expert, half = (None if name in self.weights else hub.stacked(name)) or (name, ..., None)
             target = self.weights[whole][expert] if half is None else self.weights[whole][expert].chunk(2)[half]
-            target.copy_(weight.dequantize() if isinstance(weight, Quantized) else weight)
+            target.copy_(weight.to(target.device).dequantize() if isinstance(weight, Quantized) else weight)
 
     @torch.inference_mode()
     def generate(self, jobs: Sequence[Job], sampling: Sampling) -> list[Sample]:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from pathlib import Path
@@ -26,7 +27,8 @@ Batch = tuple[Tensor, Tensor, Tensor]
 class RolloutWorker:
     def __init__(self, config: Config, folder: Path, neighbours: int) -> None:
         """`neighbours` counts the workers on this node."""
-        torch.set_num_threads(max((os.cpu_count() or 1) // neighbours, 1))
+        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        torch.set_num_threads(max(cores // neighbours, 1))
         logging.getLogger("megatron").setLevel(logging.ERROR)
         self.config, self.options = config, model_options(config)
         self.folder = folder if folder.is_dir() else families.model_folder(config.model.name)
@@ -88,7 +90,7 @@ class TrainWorker(RolloutWorker):
         if first:
             self.buckets: Iterator[export.Bucket] = self.actor.export(self.config.rollout.quantization)
         bucket = next(self.buckets, None)
-        return {name: weight.cpu() for name, weight in bucket.items()} if bucket and self.first else None
+        return {name: weight.to("cpu") for name, weight in bucket.items()} if bucket and self.first else None
 
     @torch.no_grad()
     def score(self, role: str, batch: Batch) -> Tensor | None:
@@ -101,7 +103,6 @@ class TrainWorker(RolloutWorker):
         self, batch: Batch, loss: PolicyLoss | ValueLoss, fields: dict[str, Tensor], lr: float
     ) -> dict[str, Any] | None:
         optimizer = self.optimizers["actor" if isinstance(loss, PolicyLoss) else "critic"]
-        optimizer.zero_grad()
         if isinstance(loss, PolicyLoss):
             temperature, router = self.config.rollout.temperature, self.config.algorithm.router_coef
             out = self.actor.backward(*batch, loss, fields, temperature=temperature, router_loss=router)._asdict()

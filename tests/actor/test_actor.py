@@ -1,4 +1,5 @@
 import dataclasses
+import math
 
 import pytest
 import torch
@@ -110,8 +111,7 @@ def test_a_step_is_clipped_adamw_and_never_takes_a_nan(folders, dtype):
     actor = Actor.from_pretrained(folders(), dtype=dtype)
     optimizer, before = Optimizer(actor, lr=0.01), [p.detach().clone() for p in actor.parameters()]
     actor.backward(*BATCH, ref.token_loss, {"advantage": FIELDS["advantage"] * torch.nan})
-    assert optimizer.step() != optimizer.step() and all(map(torch.equal, actor.parameters(), before))
-    optimizer.zero_grad()
+    assert math.isnan(optimizer.step()) and all(map(torch.equal, actor.parameters(), before))
     actor.backward(*BATCH, ref.token_loss, FIELDS)
     for twin, parameter in zip(twins := [p.float() for p in before], actor.parameters(), strict=True):
         twin.grad = parameter.main_grad.clone()

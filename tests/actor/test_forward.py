@@ -79,3 +79,9 @@ def test_megatrons_router_is_told_of_padding():
 def test_a_batch_packed_for_another_layout_is_refused():
     with pytest.raises(ValueError, match="cp_rank 0 of 2, but is 0 of 1"):
         actor_forward(stock_model(), preprocess_thd(IDS, MASK, Spec(cp=2)))
+
+
+def test_expert_bias_counts_only_real_tokens():
+    model = stock_model(num_moe_experts=4, moe_router_enable_expert_bias=True, moe_router_score_function="sigmoid")
+    actor_forward(model, preprocess_thd(torch.arange(5)[None]))
+    assert model.decoder.layers[0].mlp.router.local_tokens_per_expert.sum() == 10

@@ -9,7 +9,7 @@ import logging
 from collections.abc import Callable
 from contextvars import ContextVar
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -26,8 +26,17 @@ from rlpack.packing.planner import plan, prefix_tree
 from rlpack.packing.ragged import Ragged
 from rlpack.packing.spec import Spec, round_up
 
-_sharing: ContextVar[Cost | None] = ContextVar("sharing", default=None)
-"""Set while an engine runs a batch whose forward will share prefixes. Only then may the planner count on it."""
+
+class _Path(NamedTuple):
+    """How a batch runs. The planner and all pipeline stages must agree on it."""
+
+    obstacle: str | None
+    """Why the model stays on verl's forward."""
+    sharing: Cost | None
+    """Set if prefixes will be shared. Only then may the planner count on it."""
+
+
+_path: ContextVar[_Path | None] = ContextVar("path", default=None)
 
 
 @functools.cache
@@ -45,19 +54,16 @@ def _model_obstacle(gpt: Any) -> str | None:
     return "router replay" if getattr(gpt.config, "moe_enable_routing_replay", False) else head_obstacle(gpt)
 
 
-def _on_any_rank(flag: bool) -> bool:
-    """Pipeline stages hold different modules, yet must all pack alike."""
-    from megatron.core import parallel_state as mpu
-
-    if (group := mpu.get_pipeline_model_parallel_group()).size() == 1:
-        return flag
-    flags = torch.tensor([int(flag)], device=current_device())
-    dist.all_reduce(flags, group=group)
-    return bool(flags)
+def _choose(chunks: list[Any], unshared: str | None = None) -> _Path:
+    """`unshared` is the caller's reason, if any, not to share."""
+    obstacle = next(filter(None, map(_model_obstacle, chunks)), None)
+    unshared = obstacle or unshared or next(filter(None, map(sharing_obstacle, chunks)), None)
+    return _Path(obstacle, None if unshared else Cost.from_config(chunks[0].config))
 
 
 def forward_backward_batch(original: Callable[..., Any], engine: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
-    """Decide once, for the planner and every stage, whether this batch shares prefixes."""
+    """Decide once, for the planner and every stage, how this batch runs."""
+    from megatron.core.parallel_state import get_pipeline_model_parallel_group
     from verl.utils.tensordict_utils import get_non_tensor_data
 
     settings, chunks = engine.engine_config, [unwrap(chunk) for chunk in engine.module]
@@ -68,15 +74,14 @@ def forward_backward_batch(original: Callable[..., Any], engine: Any, data: Any,
         "multi-token prediction": engine.model_config.mtp.enable,
         "vision input": hasattr(engine.model_config.hf_config, "vision_config"),
     }
-    why = _first(reasons) or next(filter(None, (_model_obstacle(gpt) or sharing_obstacle(gpt) for gpt in chunks)), None)
-    if _on_any_rank(why is not None):
-        say(f"prefixes are not shared, because of {why or 'another pipeline stage'}")
-        return original(engine, data, *args, **kwargs)
-    token = _sharing.set(Cost.from_config(chunks[0].config))
+    paths = [_choose(chunks, _first(reasons))] * (group := get_pipeline_model_parallel_group()).size()
+    if len(paths) > 1:  # the stages hold different modules
+        dist.all_gather_object(paths, paths[0], group)
+    token = _path.set(min(paths, key=lambda path: (path.obstacle is None, path.sharing is not None)))
     try:
         return original(engine, data, *args, **kwargs)
     finally:
-        _sharing.reset(token)
+        _path.reset(token)
 
 
 def rearrange_micro_batches(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -86,7 +91,7 @@ def rearrange_micro_batches(original: Callable[..., Any], *args: Any, **kwargs: 
     call = _arguments(original, args, kwargs)
     if call.force_group_size > 1:
         return original(*args, **kwargs)
-    ids, cost, budget = call.batch["input_ids"], _sharing.get(), int(call.max_token_len)
+    ids, cost, budget = call.batch["input_ids"], (path := _path.get()) and path.sharing, int(call.max_token_len)
     mask = None if ids.is_nested else call.batch["attention_mask"]
     lengths = Ragged.of(ids, mask).lengths
     samples, longest = prefix_tree(ids, mask, cost) if cost else lengths, int(lengths.max())
@@ -131,9 +136,10 @@ def _call_obstacle(call: SimpleNamespace) -> str | None:
 def model_forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """As in verl, entry t is for token t + 1. Entries outside the loss mask are 0."""
     call = _arguments(original, args, kwargs)
-    gpt, ids, cost = unwrap(call.model), call.input_ids, _sharing.get()
-    if why := _call_obstacle(call) or _model_obstacle(gpt):
-        if cost:
+    gpt, ids, planned = unwrap(call.model), call.input_ids, _path.get()
+    obstacle, cost = planned or _choose([gpt])
+    if why := _call_obstacle(call) or obstacle:
+        if planned and cost:
             raise RuntimeError(f"rlpack planned this batch for shared prefixes, which {why} rules out")
         say(f"verl's forward is in use, with rlpack's packing, because of {why}")
         return original(*args, **kwargs)
@@ -148,9 +154,8 @@ def model_forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> An
         total_multiple=call.pad_to_length_bucket or 1 if thd else 1,
         buckets=(call.forced_max_seqlen,) if call.forced_max_seqlen and not thd else (),
     )
-    if cost is None and groups.pp.size() == 1 and not sharing_obstacle(gpt):
-        cost = Cost.from_config(config)  # called without the engine, and there are no other stages to agree with
-    say(f"rlpack's forward is in use, {'with' if cost and thd else 'without'} shared prefixes")
+    because = f", because of {why}" if (why := None if cost else sharing_obstacle(gpt)) else ""
+    say(f"rlpack's forward is in use, {'with' if cost and thd else 'without'} shared prefixes{because}")
     if thd:
         packed = preprocess_thd(ids, None, spec, groups.cp.rank(), share_prefix=cost or False)
     else:
