@@ -5,7 +5,7 @@ read. Elements are rounded here, a tile of rows at a time, so the work needs lit
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -57,26 +57,38 @@ class Quantized:
         return Quantized(self.format, *(x.to(device) for x in self.tensors))
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        if FORMATS[self.format].bits == 8:
-            values = widen(self.data)
-        else:
-            signed = torch.tensor([*E2M1, *(-x for x in E2M1)], device=self.data.device)
-            pairs = torch.cartesian_prod(signed, signed).flip(1)
-            values = torch.nn.functional.embedding(self.data.int(), pairs).flatten(-2)
-        scale = (self.scale.float() - E8M0_ONE).exp2() if self.scale.dtype == torch.uint8 else self.scale.float()
-        if self.global_scale is not None:
-            scale = scale / self.global_scale[..., None]
-        return scale_blocks(values, scale, FORMATS[self.format].block).to(dtype)
+        block, bits = FORMATS[self.format][:2]
+        out = self.data.new_empty(*self.data.shape[:-1], self.data.shape[-1] * 8 // bits, dtype=dtype)
+        signed = torch.tensor([*E2M1, *(-x for x in E2M1)], device=out.device)
+        pairs = torch.cartesian_prod(signed, signed).flip(1)  # the two values of each FP4 byte
+        for rows, blocks in _tiles(out, block[0]):
+            data, scale = self.data[..., rows, :], self.scale[..., blocks, :].float()
+            values = widen(data) if bits == 8 else torch.nn.functional.embedding(data.int(), pairs).flatten(-2)
+            if self.scale.dtype == torch.uint8:
+                scale = (scale - E8M0_ONE).exp2()
+            if self.global_scale is not None:
+                scale = scale / self.global_scale[..., None]
+            out[..., rows, :] = scale_blocks(values, scale, block)
+        return out
 
 
-def check_format(format: str) -> None:
+def _tiles(weight: Tensor, block_rows: int) -> Iterator[tuple[slice, slice]]:
+    """Bands of whole blocks that fit a cache: their rows, and their rows of scales."""
+    if weight.numel():
+        count = weight.shape[-2]
+        step = round_up(max(2 ** (26 if weight.is_cuda else 19) * count // weight.numel(), 1), block_rows)
+        for start in range(0, count, step):
+            yield slice(start, start + step), slice(start // block_rows, (start + step) // block_rows)
+
+
+def _check_format(format: str) -> None:
     if format not in FORMATS:
         raise ValueError(f"unknown format {format!r}; choose from {', '.join(FORMATS)}")
 
 
 def skeleton(shape: Sequence[int], format: str, device: Any = None, name: str = "the weight") -> Quantized:
     """A weight of zeros with every scale 1: valid before any weights arrive."""
-    check_format(format)
+    _check_format(format)
     (block_rows, block_columns), bits, scale_dtype, _ = FORMATS[format]
     if len(shape) < 2 or (block_rows == 1 and shape[-1] % block_columns):
         whole = f" with in a multiple of {block_columns}" * (block_rows == 1)
@@ -119,11 +131,10 @@ def quantize(weight: Tensor, format: str, *, name: str = "the weight", amax: flo
     if out.global_scale is not None:
         out.global_scale.copy_(nvfp4_global_scale(float(magnitude) if amax is None else amax))
     block_rows = FORMATS[format].block[0]
-    step = round_up(max(2 ** (26 if weight.is_cuda else 19) // max(weight.shape[1], 1), 1), block_rows)
-    for start in range(0, len(weight) if weight.numel() else 0, step):
-        tile = weight[start : start + step]
-        data, scale = quantize_blocks(tile, BLOCK) if block_rows > 1 else _groups(tile, format, out.global_scale)
-        out.data[start : start + step], out.scale[start // block_rows :][: len(scale)] = data, scale
+    for rows, blocks in _tiles(weight, block_rows):
+        tile = weight[rows]
+        parts = quantize_blocks(tile, BLOCK) if block_rows > 1 else _groups(tile, format, out.global_scale)
+        out.data[rows], out.scale[blocks] = parts
     return out
 
 
