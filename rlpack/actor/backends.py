@@ -37,6 +37,8 @@ def layers(config: Any, build: Build, vp_stage: int | None) -> Any:
     spec = gpt_layer_specs.get_gpt_layer_local_spec(num_experts=experts, normalization="RMSNorm")
     layer, attention = spec.submodules, spec.submodules.self_attention.submodules
     layer.input_layernorm = layer.pre_mlp_layernorm = RMSNorm
+    if experts:  # so that checkpoints name this norm as Transformer Engine's layers do
+        del layer.sharded_state_dict_keys_map["pre_mlp_layernorm."]
     attention.core_attention = RunAttention
     attention.q_layernorm = attention.k_layernorm = RMSNorm if config.qk_layernorm else None
     return TransformerBlockSubmodules(

@@ -20,7 +20,7 @@ import megatron.core.pipeline_parallel  # noqa: F401
 import torch
 import torch.distributed as dist
 from megatron.core.tensor_parallel import random
-from megatron.core.transformer.moe import moe_utils, router, token_dispatcher
+from megatron.core.transformer.moe import router, token_dispatcher
 from torch.overrides import TorchFunctionMode
 
 
@@ -87,7 +87,6 @@ def redirect_cuda() -> None:
         if name.startswith("megatron.core") and vars(module).get("torch") is torch:
             vars(module)["torch"] = _TORCH
     random._get_cuda_rng_state = random._set_cuda_rng_state = _nothing
-    vars(moe_utils).setdefault("te_general_gemm", None)
     token_dispatcher.maybe_move_tensor_to_cpu = _to_host
     # Compiling this small function would need a C++ compiler.
     bias = router.TopKRouter._apply_expert_bias

@@ -9,6 +9,7 @@ from megatron.core import __version__ as megatron_version
 from megatron.core import tensor_parallel
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.enums import AttnMaskType
+from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor, nn
 
@@ -21,6 +22,8 @@ from rlpack.ops.patching import replaced
 from rlpack.ops.scoring import TokenLoss, score_tokens, spread
 from rlpack.packing.batch import Request, check_ids
 from rlpack.packing.packed import Packed
+
+vars(moe_utils).setdefault("te_general_gemm", None)  # 0.16 reads it, but defines it only with Transformer Engine
 
 # Config fields, and the values under which rlpack's head, its attention, and a shared prefix are exact.
 HEAD_NEEDS: dict[str, tuple[Any, ...]] = {

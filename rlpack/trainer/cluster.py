@@ -77,10 +77,10 @@ class _Host:
     def call(self, method: str, *args: Any) -> Any:
         return getattr(self.worker, method)(*args)
 
-    def describe(self) -> tuple[str, str]:
+    def address(self) -> str:
         import ray
 
-        return ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
+        return ray.util.get_node_ip_address()
 
 
 class Workers:

@@ -14,6 +14,7 @@ from typing import Any
 from rlpack.trainer.data import Example, Prompt
 
 NUMBER = r"(?:(?<![\w)])-)?\$?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?"
+FRACTION = r"\d+/\d+|\\[dt]?frac\{.*?\}\{.*?\}"  # neither of whose parts is an answer
 
 
 def _decimal(text: str) -> Decimal:
@@ -23,14 +24,16 @@ def _decimal(text: str) -> Decimal:
 def _reference_number(answer: Any) -> Decimal | None:
     """The whole of what follows the last `####` or `A:`, so that 3/4 is not read as 4."""
     text = re.split(r"####|\nA:", str(answer))[-1].strip()
-    return _decimal(text) if re.fullmatch(NUMBER, text) else None
+    return _decimal(text) if re.fullmatch(rf"{NUMBER}(?:[eE][-+]?\d{{1,3}})?", text) else None
 
 
 def gsm8k(prompt: Prompt, response: str, answer: Any) -> float:
     """1 if the final number is right: the one after the last `####` or in the last box, else the last of all."""
-    marked = re.findall(rf"(?:####|\\boxed\{{)\s*\\?({NUMBER})", response)
-    numbers = marked or re.findall(NUMBER, response)
-    return float(bool(numbers) and _decimal(numbers[-1]) == _reference_number(answer))
+    text = re.sub(r"\{,\}|,\\!", ",", response)  # LaTeX's thousands separators
+    marks = re.split(r"####|\\boxed\{", text)
+    found = list(re.finditer(rf"{FRACTION}|({NUMBER})", marks[-1]))
+    number = found[0 if len(marks) > 1 else -1][1] if found else None
+    return float(number is not None and _decimal(number) == _reference_number(answer))
 
 
 def exact(prompt: Prompt, response: str, answer: Any) -> float:

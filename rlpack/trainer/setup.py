@@ -93,7 +93,8 @@ class Setup:
         """Tells runs on different data apart, wherever the file lies."""
         digest = hashlib.sha256()
         for example, ids in self.prompts.items:
-            digest.update(ids.tobytes() + b"\0" + str(example.answer).encode(errors="replace"))
+            rewarded = example.row.values if self.reward.wants_row else example.answer
+            digest.update(ids.tobytes() + b"\0" + str(rewarded).encode(errors="replace"))
         return digest.hexdigest()[:16]
 
 

@@ -100,7 +100,7 @@ def _csv(path: Path) -> Iterator[tuple[str, Any]]:
             elif any(cell.strip() for cell in cells[len(header) :]):
                 raise csv.Error(f"{len(cells)} cells under the header {header}; the header must be the first line")
             else:
-                yield f"line {reader.line_num}", dict(zip(header, cells, strict=False))
+                yield f"line {reader.line_num}", dict(zip(header, map(str.strip, cells), strict=False))
     except csv.Error as error:
         raise ValueError(f"{path}, line {reader.line_num}: {error}") from None
 

@@ -24,15 +24,18 @@ class Team:
 
     def start(self, model: Path, resume: Path | None) -> None:
         hosts, wait = self.workers.hosts, self.workers.wait
-        nodes, addresses = zip(*wait([host.describe.remote() for host in hosts], "start-up"), strict=True)
+        addresses = wait([host.address.remote() for host in hosts], "start-up")
         crowd = Counter(addresses)
+        if len(crowd) > 1 and cluster.is_local(self.config.ray.address):
+            raise ValueError(
+                f"ray.address is on loopback, but the workers are on {sorted(crowd)}: use ray.address=auto"
+            )
         kinds = ["TrainWorker" if host in self.trainers else "RolloutWorker" for host in hosts]
         builds = zip(hosts, kinds, addresses, strict=True)
         wait(
             [h.build.remote(f"rlpack.trainer.worker:{k}", self.config, model, crowd[a]) for h, k, a in builds],
             "start-up",
         )
-        self.nodes = nodes
         meeting: Any = f"{self._scratch.name}/store"  # a file, so that a local run opens no port for it
         if not cluster.is_local(self.config.ray.address):
             meeting = addresses[0], wait([hosts[0].call.remote("open_store", addresses[0])], "start-up")[0]

@@ -39,11 +39,11 @@ def differential(parallel):
     join(parallel)
     calls = 0
 
-    def both(name, *args, upto=None, **kwargs):
+    def both(name, *args, **kwargs):
         nonlocal calls
         calls += 1
         actual, expected = (getattr(module, name)(*args, **kwargs) for module in (ours, util))
-        assert same(actual[:upto], expected[:upto]) if upto else same(actual, expected), (seed, name, kwargs)
+        assert same(actual, expected), (seed, name, kwargs)
         return expected
 
     class Params:  # of a megatron-core that knows contiguous CP
@@ -71,9 +71,7 @@ def differential(parallel):
                 both("postprocess_bshd", out, new_mask, mask, shape[1])
             cp = dict(cp_layout=rng.choice(["zigzag", "contiguous"]), local_cp_size=rng.choice([None, parallel.cp]))
             sizes = dict(min_local_rows=rng.choice([None, 64]), pad_to_length_bucket=rng.choice([None, 48]))
-            # Under zigzag CP, verl's rolled positions are neither the tokens' nor the labels', and are unused.
-            upto = 2 if roll and parallel.cp > 1 and cp["cp_layout"] == "zigzag" else None
-            out, params, _ = both("preprocess_thd_engine", jagged, True, roll, fp8, **cp, **sizes, upto=upto)
+            out, params, _ = both("preprocess_thd_engine", jagged, True, roll, fp8, **cp, **sizes)
             both("postprocess_thd_engine", out, params, jagged, shape[0], **cp)
             out, new_mask, _ = both("preprocess_bshd_engine", jagged, True, roll, fp8, rng.choice([None, 50]))
             both("postprocess_bshd_engine", out, new_mask)

@@ -66,10 +66,16 @@ def _rolled(packed: Packed, zigzag: bool = True) -> Tensor:
     return Gather(tokens[following], packed.device)(packed.token_ids).view(packed.input_ids.shape)
 
 
-def _slot_positions(index: IndexMap, rank: int) -> tuple[Ints, Ints]:
-    """Each of a rank's rows' place in its slot, and that slot."""
-    slot = np.arange(len(index.lengths)).repeat(np.diff(index.bounds))[index.shards[rank]]
-    return index.shards[rank] - index.bounds[slot], slot
+def _zigzag_positions(index: IndexMap, rank: int, roll: bool) -> Ints:
+    """verl numbers padding too in the first half of a slot, and its roll leaves each chunk's last row alone."""
+    rows = index.shards[rank]
+    slot = index.bounds.searchsorted(rows, "right") - 1
+    place, size = rows - index.bounds[slot], np.diff(index.bounds)[slot]
+    positions = place * (place < np.maximum(index.lengths[slot], size // 2))
+    if not roll:
+        return positions
+    last_of_chunk = (place + 1) % (size // (2 * index.cp)) == 0
+    return np.where(last_of_chunk, positions * (place + 1 < size), np.roll(positions, -1))
 
 
 def _unpack(output: Tensor, ragged: Ragged, index: IndexMap, rank: int, group: Any) -> Tensor:
@@ -158,14 +164,15 @@ def preprocess_thd_engine(
         return input_ids, params, None
     index = _index(ragged.lengths, bounds, cp, zigzag)
     packed = Packed(input_ids, ragged, index, "thd", rank)
-    if need_roll:
-        positions = Packed(upload(index.positions, packed.device), Ragged(ragged.lengths), index, "thd", rank)
-        return _rolled(packed, zigzag), params, _rolled(positions, zigzag)
-    if cp == 1 or not zigzag:
-        return packed.input_ids, params, packed.position_ids
-    place, slot = _slot_positions(index, rank)  # verl numbers padding too, in the first half of a slot
-    numbered = place < np.maximum(ragged.lengths, np.diff(bounds) // 2)[slot]
-    return packed.input_ids, params, upload(place * numbered, packed.device)[None]
+    if cp > 1 and zigzag:
+        positions = upload(_zigzag_positions(index, rank, need_roll), packed.device)[None]
+    elif need_roll:
+        positions = _rolled(
+            Packed(upload(index.positions, packed.device), Ragged(ragged.lengths), index, "thd", rank), zigzag
+        )
+    else:
+        positions = packed.position_ids
+    return _rolled(packed, zigzag) if need_roll else packed.input_ids, params, positions
 
 
 def postprocess_thd_engine(
