@@ -14,6 +14,7 @@ from megatron.core.dist_checkpointing.strategies import torch as strategy
 from rlpack.actor.actor import PackedModel
 from rlpack.actor.optimizer import Optimizer
 from rlpack.actor.parallel import cuda_calls
+from rlpack.ops.patching import replaced
 
 
 class _InProcess(strategy.TorchDistSaveShardedStrategy):
@@ -37,8 +38,18 @@ def _sharded(model: PackedModel, optimizer: Optimizer | None, loading: bool) -> 
     for chunk in state.values():  # FP8 scaling history is rebuilt as training goes on
         for name in [name for name in chunk if name.endswith("_extra_state")]:
             del chunk[name]
-    parts = [p.sharded_state_dict(state, loading, metadata=metadata) for p in (optimizer.parts if optimizer else ())]
+    parts = [_part_state(part, state, loading, metadata) for part in (optimizer.parts if optimizer else ())]
     return state | {f"moments{i}": part.pop("param_state") for i, part in enumerate(parts)}, parts
+
+
+def _part_state(part: Any, model_state: dict[str, Any], loading: bool, metadata: dict[str, Any]) -> dict[str, Any]:
+    """Megatron drops the padding between buckets, yet indexes as if it were there. So declare that there is none."""
+    with contextlib.ExitStack() as stack:
+        for buffer in part.buffers:
+            stack.enter_context(replaced(buffer, "numel_unpadded", buffer.numel))
+            for bucket in buffer.buckets:
+                stack.enter_context(replaced(bucket, "numel_unpadded", bucket.grad_data.numel()))
+        return part.sharded_state_dict(model_state, loading, metadata=metadata)
 
 
 def save(folder: Path, model: PackedModel, optimizer: Optimizer) -> None:

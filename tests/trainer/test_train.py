@@ -1,5 +1,6 @@
 """Whole runs, on real Ray."""
 
+import contextlib
 import os
 import random
 import signal
@@ -165,12 +166,17 @@ def test_twenty_kills_lose_no_finished_checkpoint(tmp_path, straight):
         with Run(folder, "trainer.steps=1000", "trainer.save_every=1") as run:
             run.until(lambda: "step/s" in (text := run.log.read_text()) or "s/step" in text)
             family, stale = run.family(), set(folder.glob("checkpoints/partial_*"))
+            writers = workers(family)
             if kill % 2:
                 run.until(lambda stale=stale: set(folder.glob("checkpoints/partial_*_*")) - stale)
             time.sleep(rng.random() * (0.3 if kill % 2 else 2.5))
+        assert not survivors(writers)
+        for process in family:  # after a SIGKILL, Ray's agents take a minute to notice
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
         during_a_save += any(folder.glob("checkpoints/partial_*"))
         latest = max((int(path.name[5:]) for path in folder.glob("checkpoints/step_*")), default=0)
-        assert latest >= saved and not survivors(family)
+        assert latest >= saved
         saved = latest
     metrics = train(folder, f"trainer.steps={max(saved + 1, 6)}")
     assert during_a_save >= 5 and [row["step"] for row in metrics] == list(range(1, len(metrics) + 1))
