@@ -19,6 +19,7 @@ import megatron.core.optimizer
 import megatron.core.pipeline_parallel  # noqa: F401
 import torch
 import torch.distributed as dist
+from megatron.core.models.common.embeddings import rotary_pos_embedding
 from megatron.core.tensor_parallel import random
 from megatron.core.transformer.moe import router, token_dispatcher
 from torch.overrides import TorchFunctionMode
@@ -71,6 +72,7 @@ _TORCH = _copy(
         torch.cuda,
         current_device=lambda: torch.device("cpu"),
         synchronize=_nothing,
+        is_current_stream_capturing=lambda: False,
         Stream=lambda *args, **kwargs: _STREAM,
         current_stream=lambda *args: _STREAM,
         stream=lambda stream: contextlib.nullcontext(),
@@ -86,6 +88,7 @@ def redirect_cuda() -> None:
     for name, module in list(sys.modules.items()):
         if name.startswith("megatron.core") and vars(module).get("torch") is torch:
             vars(module)["torch"] = _TORCH
+    rotary_pos_embedding.torch = _copy(_TORCH, device=lambda *args: torch.device("cpu"))
     random._get_cuda_rng_state = random._set_cuda_rng_state = _nothing
     token_dispatcher.maybe_move_tensor_to_cpu = _to_host
     # Compiling this small function would need a C++ compiler.

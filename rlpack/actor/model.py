@@ -90,6 +90,7 @@ def build_chunks(hf: Any, build: Build, critic: bool = False) -> list[GPTModel]:
             )
         if critic and gpt.post_process:
             gpt.output_layer = nn.Linear(hf.hidden_size, 1, bias=False, dtype=build.dtype)
+            gpt.output_layer.gather_output = False  # newer Megatrons ask every output layer
             nn.init.zeros_(gpt.output_layer.weight)
         chunks.append(gpt.to(current_device()))
     for shard in mapping.shards(chunks):
