@@ -88,6 +88,7 @@ def _check(lm: Any, packed: Packed) -> None:
         f"layer_types {sorted(kinds)}": kinds,
         "an LM head that is not a plain matrix": type(layer).forward is not nn.Linear.forward or layer.bias is not None,
         "a rope_type that depends on the batch": "dynamic" in rope or "longrope" in rope,
+        "attn_logit_softcapping": getattr(config, "attn_logit_softcapping", None),
         "output_router_logits": getattr(config, "output_router_logits", False),
         "a sliding_window shorter than the samples": (getattr(config, "sliding_window", None) or longest) < longest,
         "dropout on a shared prefix: turn it off, or pass share_prefix=False": dropout,
