@@ -169,7 +169,9 @@ def test_twenty_kills_lose_no_finished_checkpoint(tmp_path, straight):
             writers = workers(family)
             if kill % 2:
                 run.until(lambda stale=stale: set(folder.glob("checkpoints/partial_*_*")) - stale)
-            time.sleep(rng.random() * (0.3 if kill % 2 else 2.5))
+            else:
+                run.until((folder / f"checkpoints/step_{saved + 1}").is_dir)
+            time.sleep(rng.random() * (0.3 if kill % 2 else 1.5))
         assert not survivors(writers)
         for process in family:  # after a SIGKILL, Ray's agents take a minute to notice
             with contextlib.suppress(psutil.NoSuchProcess):
@@ -179,7 +181,7 @@ def test_twenty_kills_lose_no_finished_checkpoint(tmp_path, straight):
         assert latest >= saved
         saved = latest
     metrics = train(folder, f"trainer.steps={max(saved + 1, 6)}")
-    assert during_a_save >= 5 and [row["step"] for row in metrics] == list(range(1, len(metrics) + 1))
+    assert saved >= 10 and during_a_save >= 5 and [row["step"] for row in metrics] == list(range(1, len(metrics) + 1))
     assert trace(metrics[:6]) == pytest.approx(trace(straight), rel=1e-4)
 
 
