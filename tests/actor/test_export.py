@@ -6,6 +6,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file, save_file
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
 from rlpack import Actor, Parallel, quant
@@ -127,15 +129,36 @@ def test_a_non_finite_weight_is_refused_on_every_rank(folders):
     assert ranks.run(2, poisoned, folders()) == ["model.layers.2.mlp.down_proj.weight is not finite: it holds inf"] * 2
 
 
-def export_peak(folder):
-    from benchmarks.measure import peak_bytes
+class LiveBytes(TorchDispatchMode):
+    """The peak of newly made storage. torch's profiler would miss what gloo's threads free."""
 
-    actor = Actor.from_pretrained(folder, parallel=Parallel(tp=2))
-    return [peak_bytes(lambda f=f: [len(bucket) for bucket in actor.export(f, bucket_bytes=2**22)]) for f in FORMATS]
+    def __init__(self, existing):
+        super().__init__()
+        self.sizes, self.peak = {StorageWeakRef(x.untyped_storage()): 0 for x in existing}, 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        out = func(*args, **kwargs or {})
+        self.sizes = {storage: size for storage, size in self.sizes.items() if not storage.expired()}
+        for x in out if isinstance(out, tuple | list) else [out]:
+            if torch.is_tensor(x) and not x.is_meta:
+                self.sizes.setdefault(StorageWeakRef(x.untyped_storage()), x.untyped_storage().nbytes())
+        self.peak = max(self.peak, sum(self.sizes.values()))
+        return out
+
+
+def export_peaks(folder):
+    actor, peaks = Actor.from_pretrained(folder, parallel=Parallel(tp=2)), []
+    for format in FORMATS:
+        with LiveBytes(actor.parameters()) as live:
+            for _ in actor.export(format, bucket_bytes=2**22):
+                pass
+        peaks.append(live.peak)
+    return peaks
 
 
 def test_export_stays_within_its_bucket(folders):
-    assert max(ranks.run(2, export_peak, folders(**WIDE | dict(num_hidden_layers=8)))[0]) <= 2**22
+    for peaks in ranks.run(2, export_peaks, folders(**WIDE | dict(num_hidden_layers=8))):
+        assert 2**20 < min(peaks) <= max(peaks) <= 2**22
 
 
 def test_fp8_halves_the_quantised_layers(folders):
