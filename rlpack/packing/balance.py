@@ -1,7 +1,10 @@
-"""The two partition problems of the planner, on plain numbers."""
+"""The partition problems of the planner, on plain numbers."""
 
 import heapq
 from bisect import bisect_left, insort
+from collections.abc import Callable
+from itertools import combinations, product
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -85,3 +88,24 @@ def best_fit(sizes: Ints, capacity: int) -> list[list[int]]:
             insort(rooms, room)
         with_room[room].append(chosen)
     return bins
+
+
+def tighten(bins: list[list[tuple[int, Any]]], padded: Callable[[int], int], capacity: int) -> None:
+    """Move or swap (size, item) pairs between bins until under 1% is padding, or no such step saves any."""
+
+    def improve(a: list[tuple[int, Any]], b: list[tuple[int, Any]]) -> bool:
+        load_a, load_b = (sum(size for size, _ in items) for items in (a, b))
+        before, steps = padded(load_a) + padded(load_b), []
+        for give, take in product(*([[], *([item] for item in items[:12])] for items in (a, b))):
+            moved = sum(size for size, _ in give) - sum(size for size, _ in take)
+            after = padded(load_a - moved), padded(load_b + moved)
+            if sum(after) < before and max(after) <= capacity:
+                steps.append((max(after), give, take))
+        for _, give, take in sorted(steps, key=lambda step: step[0])[:1]:
+            a[:], b[:] = [x for x in a if x not in give] + take, [x for x in b if x not in take] + give
+        return bool(steps)
+
+    total = sum(size for items in bins for size, _ in items)
+    while sum(padded(sum(size for size, _ in items)) for items in bins) > max(1.01 * total, padded(total)):
+        if not any(improve(a, b) for a, b in combinations(bins, 2)):
+            return

@@ -90,10 +90,7 @@ class Batch:
 
     def __init__(self, input_ids: Tensor, attention_mask: Tensor | None, packing: Packing, vocab_size: int) -> None:
         self.packing, self.ragged = packing, Ragged.of(input_ids, attention_mask)
-        ids = self.ragged.tokens(input_ids).cpu()
-        if ids.dim() != 1 or ids.is_floating_point():
-            raise ValueError(f"input_ids must be integers of shape [batch, tokens], got {ids.dtype} {input_ids.shape}")
-        self.ids = ids.long().numpy()
+        self.ids = self.ragged.ids(input_ids).astype(np.int64, copy=False)
         check_ids(self.ids, vocab_size)
         self.share = packing.share_prefix and packing.layout == "thd"
 

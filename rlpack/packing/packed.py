@@ -171,7 +171,7 @@ def preprocess_thd(
     ragged = Ragged.of(input_ids, attention_mask)
     if share_prefix:
         cost = share_prefix if isinstance(share_prefix, Cost) else Cost()
-        index = IndexMap.shared(PrefixTree.of(ragged.tokens(input_ids).cpu().numpy(), ragged.lengths, cost), spec)
+        index = IndexMap.shared(PrefixTree.of(ragged.ids(input_ids), ragged.lengths, cost), spec)
     else:
         index = IndexMap.thd(ragged.lengths, spec)
     return Packed(input_ids, ragged, index, "thd", cp_rank)

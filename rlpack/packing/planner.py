@@ -21,7 +21,7 @@ import numpy.typing as npt
 from torch import Tensor
 
 from rlpack.packing.arrays import Ints, boundaries, check_positive
-from rlpack.packing.balance import CLOSE_ENOUGH, Floats, balance, best_fit
+from rlpack.packing.balance import CLOSE_ENOUGH, Floats, balance, best_fit, tighten
 from rlpack.packing.cost import Cost
 from rlpack.packing.index_map import MAX_ROWS
 from rlpack.packing.prefix import PrefixTree
@@ -61,7 +61,7 @@ class Plan:
 def prefix_tree(input_ids: Tensor, attention_mask: Tensor | None = None, cost: Cost = Cost()) -> PrefixTree:
     """The shared prefixes of a batch. Give it to `plan` in place of the lengths."""
     ragged = Ragged.of(input_ids, attention_mask)
-    return PrefixTree.of(ragged.tokens(input_ids).cpu().numpy(), ragged.lengths, cost)
+    return PrefixTree.of(ragged.ids(input_ids), ragged.lengths, cost)
 
 
 def plan(
@@ -167,11 +167,13 @@ class _Planner:
         return self._thd(samples, self.limit) if self.layout == "thd" else self._bshd(samples)
 
     def level(self, samples: Ints, batches: list[list[int]], count: int) -> list[list[int]]:
-        """Exactly `count` micro-batches. A few uneven ones are evened out, for a lower peak, if that adds no rows."""
+        """Exactly `count` micro-batches. Best fit serves many; a few are worth another look."""
         batches = self._split(batches, count)
-        if self.layout == "bshd" or not 1 < count <= 8:
-            return batches
-        rows = [self.rows(batch) for batch in batches]
+        return self._tightened(self._evened(samples, batches)) if self.layout == "thd" and 1 < count <= 8 else batches
+
+    def _evened(self, samples: Ints, batches: list[list[int]]) -> list[list[int]]:
+        """Of about one size, for a lower peak, if that adds no rows."""
+        count, rows = len(batches), [self.rows(batch) for batch in batches]
         least = max(
             sum(rows) / count, self.rows([int(samples[self.lengths[samples].argmax()])] if len(samples) else [])
         )
@@ -182,6 +184,17 @@ class _Planner:
             if len(even) == count and sum(map(self.rows, even)) <= 1.005 * sum(rows):
                 return even
         return batches
+
+    def _tightened(self, batches: list[list[int]]) -> list[list[int]]:
+        """With trees traded between them, so that their ends need less padding."""
+        bins: list[list[tuple[int, list[int]]]] = []
+        for batch in batches:
+            common = self.shared(batch)
+            total = boundaries(self.spec.slots(self.lengths[batch] - common)).tolist()
+            edges = [*np.flatnonzero(common == 0).tolist(), len(batch)]
+            bins.append([(total[end] - total[start], batch[start:end]) for start, end in pairwise(edges)])
+        tighten(bins, self.spec.total, self.limit)
+        return [sorted(sample for _, tree in trees for sample in tree) for trees in bins]
 
     def _thd(self, samples: Ints, limit: int) -> list[list[int]]:
         """Keep trees whole, cut those over the budget at a weak link, and bin the pieces."""

@@ -25,8 +25,6 @@ class PrefixTree:
     @classmethod
     def of(cls, tokens: np.ndarray, lengths: Ints, cost: Cost) -> "PrefixTree":
         """`tokens` is [N]: the samples, one after another."""
-        if tokens.ndim != 1 or tokens.dtype.kind not in "iu":
-            raise ValueError(f"sharing prefixes needs one integer id a token, got {tokens.dtype} {tokens.shape}")
         samples = [tokens[start:end] for start, end in pairwise(boundaries(lengths).tolist())]
         order = sorted(range(len(samples)), key=lambda i: samples[i].tobytes())
         common = np.zeros(len(order), np.int64)

@@ -15,8 +15,8 @@ class Ragged:
     """Tokens are numbered 0..N-1, sample after sample. Without shape or offsets, tensors are [N, ...]."""
 
     lengths: Ints
-    index: Ints | None = None
-    """Each token's place in the caller's flattened tensor; None if token i is at place i."""
+    places: Ints | Bools | None = None
+    """Where they lie in the caller's flattened tensor, as indices or as a mask; None if token i is at place i."""
     shape: tuple[int, int] | None = None
     offsets: Tensor | None = None
 
@@ -38,8 +38,8 @@ class Ragged:
                 f"attention_mask has shape {tuple(attention_mask.shape)}, "
                 f"but input_ids has shape {tuple(input_ids.shape)}"
             )
-        index = download_mask(attention_mask, "attention_mask").reshape(-1).nonzero()[0]
-        return cls(np.diff(index.searchsorted(np.arange(count + 1) * width)), index, (count, width))
+        mask = download_mask(attention_mask, "attention_mask")
+        return cls(mask.sum(1, np.int32).astype(np.int64), mask.reshape(-1), (count, width))
 
     @classmethod
     def _of_jagged(cls, x: Tensor) -> "Ragged":
@@ -52,6 +52,14 @@ class Ragged:
         else:
             host, sizes = np.split(torch.cat([offsets, lengths]).cpu().long().numpy(), [len(offsets)])
         return cls(sizes, ranges(host[:-1], sizes), offsets=upload(boundaries(sizes), x.device))
+
+    @cached_property
+    def index(self) -> Ints | None:
+        return None if self.places is None else np.flatnonzero(self.places) if self._masked else self.places
+
+    @property
+    def _masked(self) -> bool:
+        return self.places is not None and self.places.dtype == bool
 
     @cached_property
     def starts(self) -> Ints:
@@ -86,6 +94,15 @@ class Ragged:
         """The real tokens of `x`, as [N, ...]."""
         values, index = self.locate(x, name)
         return values if index is None else values.index_select(0, upload(index, x.device))
+
+    def ids(self, input_ids: Tensor) -> np.ndarray:
+        """[N] token ids on the host. A mask selects them with no index, which would outweigh them."""
+        if input_ids.dim() != 2 or input_ids.is_floating_point() or input_ids.dtype == torch.bool:
+            found = f"{input_ids.dtype} {tuple(input_ids.shape)}"
+            raise ValueError(f"input_ids must be integers of shape [batch, tokens], got {found}")
+        if self._masked:
+            return input_ids.cpu().numpy().reshape(-1)[self.places]
+        return self.tokens(input_ids).cpu().numpy()
 
     def predicted(self, response_mask: Tensor | None) -> Bools:
         """[N]: tokens under the mask (all, without one) that have a token before them."""

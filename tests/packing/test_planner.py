@@ -78,9 +78,10 @@ def test_no_samples():
     assert plan([], dp=2).ranks == [[[]], [[]]]
 
 
+@pytest.mark.parametrize("seed", range(10))
 @pytest.mark.parametrize("count", [64, 1024])
-def test_padding_and_balance_on_log_normal_lengths(count):
-    lengths = np.random.default_rng(0).lognormal(8, 0.6, count).astype(int).clip(1, 16000)
+def test_padding_and_balance_on_log_normal_lengths(count, seed):
+    lengths = np.random.default_rng(seed).lognormal(8.1, 0.6, count).astype(int).clip(1, 16000)
     made = plan(lengths, Spec(tp=2, cp=2, sequence_parallel=True), 8192, dp=8)
     costs = [sum(n + n * n / 24576 for batch in rank for n in lengths[batch]) for rank in made.ranks]
     assert max(costs) <= 1.02 * np.mean(costs) and made.padding <= 0.02
