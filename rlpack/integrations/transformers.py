@@ -5,7 +5,6 @@ function and its LM head recognise rlpack's call and are unchanged for any other
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -26,10 +25,11 @@ from rlpack.packing.packed import Packed, preprocess_thd
 from rlpack.packing.spec import Spec
 
 
-@dataclass
 class _Call:
-    runs: Runs
-    layers: int = 0
+    """Not a dataclass, which FSDP would copy when it casts a layer's inputs."""
+
+    def __init__(self, runs: Runs) -> None:
+        self.runs, self.layers = runs, 0
 
 
 def log_probs(
@@ -66,15 +66,21 @@ def log_probs(
         found.append((scores, scores.values._version))
         return scores.values
 
+    def checked(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Look at the logits here, since a wrapper may go on to copy or cast them."""
+        out, (scores, version) = forward(*args, **kwargs), found[0]
+        if out.logits.data_ptr() != scores.values.data_ptr() or out.logits._version != version:
+            raise ValueError(f"{type(lm).__name__} scales or caps its logits, which rlpack's head does not implement")
+        return out
+
     no_mask = torch.empty(1, 1, 0, 0, dtype=torch.bool, device=packed.device)  # a 4-D mask is passed on unread
-    with replaced(layer, "forward", score):
+    with replaced(layer, "forward", score), replaced(lm, "forward", partial(checked, lm.forward)):
         arguments = {"input_ids": packed.input_ids.long(), "position_ids": packed.position_ids, "rlpack": call}
-        values = model(**arguments, attention_mask=no_mask, use_cache=False).logits
+        passed = model(**arguments, attention_mask=no_mask, use_cache=False).logits
     if call.layers != config.num_hidden_layers:
         raise ValueError(f"only {call.layers} of the model's {config.num_hidden_layers} layers use plain attention")
-    scores, version = found[0]
-    if values.data_ptr() != scores.values.data_ptr() or values._version != version:
-        raise ValueError(f"{type(lm).__name__} scales or caps its logits, which rlpack's head does not implement")
+    scores = found[0][0]
+    values = scores.values.detach() + (passed - passed.detach())  # fp32, with the gradient going through the wrappers
     return LogProbs(*map(packed.ragged.restore, spread(scores.tokens, values, len(request.wanted)).unbind()))
 
 
@@ -88,6 +94,7 @@ def _check(lm: Any, packed: Packed) -> None:
         f"layer_types {sorted(kinds)}": kinds,
         "an LM head that is not a plain matrix": type(layer).forward is not nn.Linear.forward or layer.bias is not None,
         "a rope_type that depends on the batch": "dynamic" in rope or "longrope" in rope,
+        "latent attention": getattr(config, "kv_lora_rank", None),
         "attn_logit_softcapping": getattr(config, "attn_logit_softcapping", None),
         "output_router_logits": getattr(config, "output_router_logits", False),
         "a sliding_window shorter than the samples": (getattr(config, "sliding_window", None) or longest) < longest,

@@ -7,6 +7,7 @@ from tests import ranks
 from tests import reference as ref
 
 BATCH = ref.batch([[*range(100), *range(100), *tail] for tail in ref.random_tree(1, count=4)])
+BF16 = torch.bfloat16
 
 
 def loss(out):
@@ -48,18 +49,30 @@ def test_autocast(folders):
     assert ref.relative(torch.stack(out), ref.update(folders(), *BATCH)[1]) < 2e-2
 
 
-def sharded_gradients(folder):
-    from torch.distributed.fsdp import fully_shard
+def sharded(folder, **precision):
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-    model = AutoModelForCausalLM.from_pretrained(folder)
+    model, mesh = AutoModelForCausalLM.from_pretrained(folder), torch.distributed.init_device_mesh("cpu", (2,))
     for module in *model.model.layers, model:
-        fully_shard(module, mesh=torch.distributed.init_device_mesh("cpu", (2,)))
-    loss(log_probs(model, *BATCH)).backward()
-    return {name: gradient.full_tensor() for name, gradient in ref.gradients(model).items()}
+        fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(**precision))
+    loss(out := log_probs(model, *BATCH)).backward()
+    return out.log_probs.detach(), {name: gradient.full_tensor() for name, gradient in ref.gradients(model).items()}
 
 
-def test_fsdp(folders):
-    ref.assert_same_gradients(ranks.run(2, sharded_gradients, folders())[0], ref.update(folders(), *BATCH)[2])
+def wrapped(folder):
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    ddp = torch.nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
+    (2 * torch.distributed.get_rank() * loss(log_probs(ddp, *BATCH))).backward()  # right only once averaged
+    return ref.gradients(model), sharded(folder), sharded(folder, param_dtype=BF16, output_dtype=BF16)
+
+
+def test_ddp_and_fsdp(folders):
+    replicated, (_, precise), (values, mixed) = ranks.run(2, wrapped, folders())[0]
+    expected = ref.update(folders(), *BATCH)[2]
+    ref.assert_same_gradients(replicated, expected)
+    ref.assert_same_gradients(precise, expected)
+    assert max(ref.relative(mixed[name], expected[name]) for name in expected) < 0.1
+    assert values.dtype == torch.float32 and not torch.equal(values, values.to(BF16).float())
 
 
 @pytest.mark.parametrize(
@@ -67,6 +80,7 @@ def test_fsdp(folders):
     [
         ("mistral", {"sliding_window": 16}, "sliding_window"),
         ("gemma2", {}, "softcap"),
+        ("deepseek_v3", {}, "latent attention"),
         ("granite", {"logits_scaling": 2.0}, "scales or caps its logits"),
         ("llama", {"attention_dropout": 0.1}, "dropout"),
         ("gpt2", {"attn_pdrop": 0.0}, "dropout on a shared prefix"),

@@ -74,6 +74,8 @@ def forward_backward_batch(original: Callable[..., Any], engine: Any, data: Any,
         "multi-token prediction": engine.model_config.mtp.enable,
         "vision input": hasattr(engine.model_config.hf_config, "vision_config"),
     }
+    if reasons["use_fused_kernels"]:  # that forward never passes through ours
+        say("verl's forward is in use, with rlpack's packing, because of use_fused_kernels")
     paths = [_choose(chunks, _first(reasons))] * (group := get_pipeline_model_parallel_group()).size()
     if len(paths) > 1:  # the stages hold different modules
         dist.all_gather_object(paths, paths[0], group)
