@@ -16,7 +16,7 @@ def _train(options: argparse.Namespace) -> None:
 
     settings = config.load(options.overrides, options.config)
     if options.show:
-        print(*(f"{key}={value}".replace("=None", "=null") for key, value, _ in config.leaves(settings)), sep="\n")
+        sys.stdout.write("".join(f"{key}={'null' if x is None else x}\n" for key, x, _ in config.leaves(settings)))
         return
     from rlpack.trainer.cluster import WorkerLost
     from rlpack.trainer.loop import train

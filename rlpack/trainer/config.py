@@ -9,6 +9,7 @@ from typing import Any, cast
 import yaml
 from hydra import compose, initialize_config_dir
 from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -26,8 +27,11 @@ def load(overrides: Sequence[str] = (), file: Path | None = None) -> Config:
         settings = (yaml.safe_load(file.read_bytes()) if file else None) or {}
         if not isinstance(settings, dict):
             raise ValueError(f"{file} must hold keys and values")
+        overrides = [_as_typed(override) for override in overrides]
         given = {override.split("=")[0] for override in overrides}
         groups = [f"{k}={settings.pop(k)}" for k in ("algorithm", "preset") if isinstance(settings.get(k), str)]
+        if isinstance(settings.get("algorithm"), dict) and "name" in settings["algorithm"]:
+            groups.append(f"algorithm={settings['algorithm'].pop('name')}")
         overrides = [*(group for group in groups if group.split("=")[0] not in given), *overrides]
         store.store("your_file", settings)
         with initialize_config_dir(str(CONFIGS), version_base="1.3"):
@@ -42,6 +46,17 @@ def load(overrides: Sequence[str] = (), file: Path | None = None) -> Config:
         raise ValueError(f"bad setting{f' {key}' if key else ''}: {message}") from None
     _check(config)
     return config
+
+
+def _as_typed(override: str) -> str:
+    """Keep text as it is, where Hydra would refuse ~/données and read 2024_01 as a number."""
+    key, _, value = override.partition("=")
+    if key == "algorithm.name":  # an algorithm brings its own defaults
+        return f"algorithm={value}"
+    is_text = any(name == key and field.type in (str, str | None) for name, _, field in leaves(Config()))
+    if is_text and value not in ("", "null") and value[0] not in "'\"":
+        return f"{key}={QuotedString(value, Quote.single).with_quotes()}"
+    return override
 
 
 def leaves(section: Any, prefix: str = "") -> Iterator[tuple[str, Any, dataclasses.Field[Any]]]:

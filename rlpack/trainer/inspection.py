@@ -29,8 +29,9 @@ def _is_ids(value: Any) -> bool:
 
 
 def _cell(row: Row, name: str) -> Any:
+    """A list of ids is text in a CSV file."""
     value = row.get(name)
-    return json.loads(value) if isinstance(value, str) and re.fullmatch(r"\[\d+(, ?\d+)+\]", value) else value
+    return json.loads(value) if isinstance(value, str) and re.fullmatch(r"\[(\d+(, ?\d+)*)?\]", value) else value
 
 
 def _pairs(rows: Sequence[Row], prompt: str | None, response: str | None) -> list[tuple[Any, Any]]:
@@ -40,12 +41,12 @@ def _pairs(rows: Sequence[Row], prompt: str | None, response: str | None) -> lis
     prompt = data.column(rows, prompt, PROMPTS, "--prompt-column", required=True) or ""
     nested = [f"{name}.solution" for name, value in rows[0].values.items() if isinstance(value, dict)]
     columns = [name for name in nested if rows[0].get(name)]  # GSM8K's file of model solutions
-    if response or not columns:
+    if response or not columns or find_column(rows, RESPONSES, "--response-column"):
         columns = [data.column(rows, response, RESPONSES, "--response-column", required=True) or ""]
     pairs = []
     for row in rows:
         asked = ids if _is_ids(ids := _cell(row, prompt)) else data.read_prompt(row, prompt)
-        for value in (_cell(row, name) for name in columns):
+        for value in (_cell(row, name) if _is_ids(asked) else row.get(name) for name in columns):
             for answer in value if isinstance(value, list) and not _is_ids(value) else [value]:
                 if not (_is_ids(answer) if _is_ids(asked) else isinstance(answer, str)):
                     raise ValueError(f"{row.where}: prompt and response must both be text, or both token ids")

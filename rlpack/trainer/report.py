@@ -1,5 +1,6 @@
 """What a run shows: a progress bar, metrics.jsonl, TensorBoard logs and a plot."""
 
+import gc
 import json
 import os
 from pathlib import Path
@@ -34,6 +35,7 @@ class Report:
     def plot(self) -> None:
         if self.file.exists() and (rows := [json.loads(line) for line in self.file.read_text().splitlines()]):
             plot(rows, self.folder / "progress.png")
+            gc.collect()  # a figure is a few megabytes of reference cycles
 
     def close(self) -> None:
         self.bar.close()

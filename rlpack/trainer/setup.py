@@ -46,7 +46,8 @@ class Setup:
         """`scratch` takes the tiny model."""
         self.config, build = config, Build(**model_options(config))
         build.parallel.check_world(rank_count(config))
-        self.reward = Reward(config.reward.function or ("gsm8k" if config.data.path else tiny.reward))
+        function = config.reward.function or ("gsm8k" if config.data.path else tiny.reward)
+        self.reward = Reward(function, config.trainer.timeout_seconds)
         training, held_out = self._examples()
         self.reward.check(training + held_out)
 

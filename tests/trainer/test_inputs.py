@@ -98,6 +98,7 @@ def test_overlong_prompts_are_reported_and_every_epoch_deals_the_rest(smol, capl
         ("It costs $1,200.00.", "so\n#### 1200", 1),
         ("#### -3 after 4 tries", -3, 1),
         (r"\boxed{18}, from 9 * 2", "18", 1),
+        ("#### Step 1\n9 * 2\n#### 2. Result\nThe answer is 18.", "18", 1),
         ("20-18", "18", 1),
         (r"\boxed{70{,}000}", "70000", 1),
         (r"\boxed{3/4}", "3", 0),
@@ -121,6 +122,29 @@ def test_a_users_reward_is_found_and_checked(tmp_path):
             reward(example(), response)
     with pytest.raises(ValueError, match="line 2: the answer '3/4' is not a number"):
         rewards.Reward("gsm8k").check([example(answer="3/4")])
+
+
+def test_a_reward_file_can_be_pickled_and_cannot_hang_the_run(tmp_path):
+    lines = ["import pickle, time", "def wait(seconds): time.sleep(seconds); return 1"]
+    lines += ["def score(prompt, response, answer): return pickle.loads(pickle.dumps(wait))(float(response))"]
+    (tmp_path / "mine.py").write_text("\n".join(lines))
+    assert rewards.Reward(f"{tmp_path}/mine.py:score")(example(), "0") == 1
+    with pytest.raises(ValueError, match=r"took over 0\.1 s .* a\.csv, line 2"):
+        rewards.Reward(f"{tmp_path}/mine.py:score", timeout_seconds=0.1)(example(), "60")
+
+
+@pytest.mark.parametrize("text", ["~/données (1).jsonl", "2024_01", "a,b=c", "it's", "C:\\runs\\", "1e3"])
+def test_text_settings_stay_as_typed(text):
+    assert config.load([f"trainer.output_dir={text}"]).trainer.output_dir == text
+
+
+def test_an_algorithm_chosen_by_name_has_its_own_defaults(tmp_path):
+    (tmp_path / "a.yaml").write_text("algorithm: {name: grpo, clip: 0.3}")
+    expected = config.load(["algorithm=grpo", "algorithm.clip=0.3"])
+    assert (
+        config.load([], tmp_path / "a.yaml") == config.load(["algorithm.name=grpo", "algorithm.clip=0.3"]) == expected
+    )
+    assert config.load(["algorithm=ppo"], tmp_path / "a.yaml") == config.load(["algorithm.clip=0.3"])
 
 
 @pytest.mark.parametrize(
@@ -179,7 +203,8 @@ PROMPT, TAILS = list(range(300)), [[n] * 50 for n in range(4)]
     "rows",
     [
         [{"prompt_ids": PROMPT, "response_ids": tail} for tail in TAILS],
-        [{"prompt": "a " * 300, "responses": [f"{n} " * 50 for n in range(4)]}],
+        [{"prompt": "a " * 300, "responses": [f"{n} " * 50 for n in range(4)], "extra_info": {"solution": "x"}}],
+        [{"prompt_ids": str(PROMPT), "response_ids": str(tail)} for tail in TAILS],
         [{"input_ids": [0, *PROMPT, *t], "attention_mask": [0] + [1] * 350, "response_mask": [1] * 50} for t in TAILS],
     ],
 )

@@ -146,12 +146,16 @@ def test_a_stuck_collective_ends_in_an_error(tmp_path):
     assert "The same command resumes after step 0" in run.log.read_text() and not survivors(family)
 
 
-def test_a_wheel_trains_outside_the_checkout(tmp_path):
-    root, site = Path(__file__).parents[2], tmp_path / "site"
-    subprocess.run(
-        ["cp", "-r", *(root / n for n in ("rlpack", "pyproject.toml", "README.md", "LICENSE")), tmp_path], check=True
-    )
-    subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", site, tmp_path], check=True)
+def test_a_wheel_built_from_git_trains_outside_the_checkout(tmp_path):
+    root, site, git = Path(__file__).parents[2], tmp_path / "site", ["git", "-C", tmp_path]
+    for command in (
+        ["cp", "-r", *(root / n for n in ("rlpack", "pyproject.toml", "README.md", "LICENSE", ".gitignore")), tmp_path],
+        [*git, "init", "-q"],
+        [*git, "add", "."],
+        [*git, "-c", "user.name=test", "-c", "user.email=test@example.invalid", "commit", "-qm", "Copy"],
+        [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", site, f"git+{tmp_path.as_uri()}"],
+    ):
+        subprocess.run(command, check=True)
     (tmp_path / "elsewhere").mkdir()
     (tmp_path / "elsewhere/mine.py").write_text("import rlpack\ndef where(*_): return '/site/' in rlpack.__file__")
     settings = "trainer.steps=1", "algorithm=grpo", "algorithm.entropy_coef=0", "reward.function=mine.py:where"
@@ -194,4 +198,4 @@ def test_memory_stays_flat(tmp_path):
             sizes.append(sum(p.memory_full_info().uss for p in (psutil.Process(run.process.pid), *run.family())))
         run.finish()
     print(sizes)
-    assert sizes[1] < 1.1 * sizes[0]
+    assert sizes[1] < 1.05 * sizes[0]
