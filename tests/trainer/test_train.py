@@ -1,8 +1,10 @@
 """Whole runs, on real Ray."""
 
 import contextlib
+import json
 import os
 import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -113,6 +115,17 @@ def test_a_stopped_run_is_saved_and_resumes_on_another_layout(tmp_path, straight
     train(run.folder, "seed=1", code=1)
     assert "belongs to another run: seed was 0, not 1" in run.log.read_text()
     assert before == {path: path.read_bytes() for path in run.folder.rglob("*.json*")}
+
+
+def test_a_run_stored_in_format_1_resumes(tmp_path):
+    """The stored run stopped at step 2; straight.jsonl is from one that did not. Never write either again."""
+    shutil.copytree(Path(__file__).with_name("format_1"), tmp_path, dirs_exist_ok=True)
+    expected = [json.loads(line) for line in (tmp_path / "straight.jsonl").read_text().splitlines()]
+    metrics = train(tmp_path / "run", "--config", "settings.yaml", "trainer.steps=4", cwd=tmp_path)
+    assert "resuming after step 2" in (tmp_path / "run.log").read_text()
+    for row, stored in zip(metrics, expected, strict=True):
+        assert trace([row]) == pytest.approx(trace([stored]), rel=1e-4)
+        assert row["critic_grad_norm"] == pytest.approx(stored["critic_grad_norm"], rel=1e-4)
 
 
 def test_two_nodes_survive_the_loss_of_a_worker(tmp_path, straight):
