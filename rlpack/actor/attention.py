@@ -6,7 +6,7 @@ also when it recomputes one in the backward pass.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -98,26 +98,27 @@ def is_te(core: nn.Module) -> bool:
     return type(core).__name__ == "TEDotProductAttention"
 
 
-def convert(core: nn.Module, scale: float | None) -> None:
-    """Let a stock attention module run rlpack's micro-batches. Its other calls, and its state, are unchanged."""
-    if not isinstance(core, RunAttention) and getattr(core.forward, "func", None) is not _converted:
-        core.forward = partial(_converted, core.forward, is_te(core), scale)
+def convert(gpt: Any) -> None:
+    """Let a model's stock attention run rlpack's micro-batches. Its state is unchanged, and so are its other calls."""
+    for core in (layer.self_attention.core_attention for layer in gpt.decoder.layers):
+        if not isinstance(core, RunAttention) and not isinstance(core.forward, _Converted):
+            core.forward = _Converted(core.forward, is_te(core), gpt.config, gpt.pg_collection.cp)
 
 
-def _converted(
-    stock: Callable[..., Tensor],
-    fused: bool,
-    scale: float | None,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    *args: Any,
-    **kw: Any,
-) -> Tensor:
-    context: Context | None = getattr(kw.get("packed_seq_params"), "rlpack", None)
-    if context is None:
-        return stock(q, k, v, *args, **kw)
-    q, k = context.rotate(q), context.rotate(k)
-    if fused and not context.packed.shared and q.itemsize == 2:
-        return stock(q, k, v, *args, **kw | {"packed_seq_params": context.packed.packed_seq_params()})
-    return context.attend(q, k, v, scale)
+@dataclass(eq=False)
+class _Converted:
+    stock: Callable[..., Tensor]
+    fused: bool
+    config: Any
+    cp_group: dist.ProcessGroup
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        params, rope = kwargs.get("packed_seq_params"), getattr(self.config, "rlpack_rope", None)
+        context: Context | None = getattr(params, "rlpack", None)
+        if context is None and rope is None:
+            return self.stock(q, k, v, *args, **kwargs)
+        context = context or _stock_context(q, params, rope, self.cp_group)  # a model that we built has no other RoPE
+        q, k = context.rotate(q), context.rotate(k)
+        if self.fused and not context.packed.shared and q.itemsize == 2:
+            return self.stock(q, k, v, *args, **kwargs | {"packed_seq_params": context.packed.packed_seq_params()})
+        return context.attend(q, k, v, self.config.softmax_scale)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from megatron.core import tensor_parallel
+from megatron.core.fusions.fused_bias_swiglu import bias_swiglu_impl
 from megatron.core.models.gpt import gpt_layer_specs
 from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
@@ -20,7 +21,7 @@ from rlpack.ops.layers import rms_norm, swiglu
 
 def te_settings(fp8: str | None, experts: bool) -> dict[str, Any]:
     """TransformerConfig fields. Megatron enters the recipe's autocast around the layers by itself."""
-    settings: dict[str, Any] = {"moe_grouped_gemm": experts}
+    settings: dict[str, Any] = {"moe_grouped_gemm": experts, "bias_activation_fusion": True}
     if fp8 == "nvfp4":
         return settings | {"fp4": "e2m1", "fp4_recipe": fp8}
     if fp8:  # with one scale for a whole tensor, gradients need E5M2's range
@@ -48,11 +49,11 @@ def layers(config: Any, build: Build, vp_stage: int | None) -> Any:
 
 def install_kernels(chunks: list[Any], build: Build) -> None:
     """The torch back end's SwiGLU and FP8 products, in layers that are already built."""
-    config = chunks[0].config
-    config.use_te_activation_func = not config.bias_activation_fusion  # an activation that takes both halves
+    chunks[0].config.use_te_activation_func = True  # an activation that takes both halves
+    fused = partial(bias_swiglu_impl, bias=None) if torch.cuda.is_available() else None
     for module in (module for gpt in chunks for module in gpt.decoder.modules()):
-        if isinstance(module, MLP) and config.use_te_activation_func:
-            module.activation_func = swiglu
+        if isinstance(module, MLP):
+            module.activation_func = partial(swiglu, fused=fused)
         if build.fp8 and isinstance(module, tensor_parallel.ColumnParallelLinear | tensor_parallel.RowParallelLinear):
             module._forward_impl = partial(_fp8_product, module.tp_group, module.is_expert)
 

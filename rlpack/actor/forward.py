@@ -139,8 +139,7 @@ def run_packed(model: nn.Module, packed: Packed) -> Tensor:
     extra = {"padding_mask": _router_mask(gpt, packed)} if gpt.config.num_moe_experts else {}
     if not _takes_over(gpt, packed):
         return model(*arguments, packed_seq_params=packed.packed_seq_params(), **extra)
-    for layer in gpt.decoder.layers:
-        convert(layer.self_attention.core_attention, gpt.config.softmax_scale)
+    convert(gpt)
     params = Context(packed, _rope(gpt), gpt.pg_collection.cp).params()
     with replaced(gpt, "position_embedding_type", "none"):
         return model(*arguments, packed_seq_params=params, **extra)

@@ -11,6 +11,7 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import nn
 
 from rlpack.actor import backends, families, mapping
+from rlpack.actor.attention import convert
 from rlpack.actor.moe import chunk_experts
 from rlpack.actor.options import Build
 from rlpack.actor.parallel import cuda_calls, current_device
@@ -45,7 +46,6 @@ def _transformer_config(hf: Any, build: Build) -> TransformerConfig:
         add_bias_linear=False,
         gated_linear_unit=True,
         activation_func=F.silu,
-        bias_activation_fusion=on_gpu,
         hidden_dropout=0.0,
         attention_dropout=0.0,
         params_dtype=build.dtype,
@@ -96,7 +96,10 @@ def build_chunks(hf: Any, build: Build, critic: bool = False) -> list[GPTModel]:
     for shard in mapping.shards(chunks):
         if shard.axis is not None:  # Megatron marks only what it initialises, and its gradient norm reads the mark
             vars(shard.parameter).update(tensor_model_parallel=True, partition_dim=shard.axis)
-    if not build.uses_te:
+    if build.uses_te:
+        for gpt in chunks:
+            convert(gpt)
+    else:
         backends.install_kernels(chunks, build)
     if config.num_moe_experts and build.expert_chunks:
         chunk_experts(chunks, build.expert_chunks)

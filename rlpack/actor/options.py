@@ -32,7 +32,7 @@ class Build:
     fp8: str | None = None
     """The recipe for the layers' matrix products."""
     backend: str = "auto"
-    """`te` or `torch`. auto: Transformer Engine where it is installed and there is a GPU."""
+    """`te` or `torch`. auto: Transformer Engine where it can run, except in plain fp32, which it would make TF32."""
     recompute: bool = False
     """Keep only each layer's input, and run the layer again in the backward pass."""
     head_chunks: ChunkTable | None = None
@@ -40,7 +40,8 @@ class Build:
 
     @property
     def uses_te(self) -> bool:
-        return self.backend == "te" or (self.backend == "auto" and _te_can_run())
+        low_precision = self.dtype != torch.float32 or self.fp8 is not None
+        return self.backend == "te" or (self.backend == "auto" and low_precision and _te_can_run())
 
     def packing(self, hf: Any) -> Packing:
         tp, cp, sequence_parallel = self.parallel.tp, self.parallel.cp, self.parallel.sequence_parallel
@@ -81,6 +82,8 @@ class Build:
             if has < needs or (not self.uses_te and has[0] != 9):
                 wanted = f"{needs[0]}.{needs[1]} or more" if self.uses_te else "9.0 on the torch back end"
                 raise ValueError(f"fp8={self.fp8!r} needs compute capability {wanted}; this GPU has {has[0]}.{has[1]}")
+            if self.fp8 == "blockwise" and tuple(map(int, (torch.version.cuda or "0").split("."))) < (12, 9):
+                raise ValueError(f"fp8='blockwise' needs CUDA 12.9 or later; this torch has {torch.version.cuda}")
 
 
 def _te_can_run() -> bool:

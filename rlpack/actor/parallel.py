@@ -76,6 +76,8 @@ def join(parallel: Parallel, timeout_minutes: float = 30) -> None:
             alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
             dist.init_process_group(backend(), **(alone if ranks == 1 else {}))
             atexit.register(leave)
+            if ranks == 1:  # NCCL chooses its interface at the first collective
+                dist.all_reduce(torch.zeros(1, device=current_device()))
         if not mpu.model_parallel_is_initialized():
             mpu.initialize_model_parallel(
                 tensor_model_parallel_size=parallel.tp,

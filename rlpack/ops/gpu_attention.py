@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch._dynamo
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
@@ -62,7 +63,9 @@ def block_mask(runs: Runs, device: torch.device) -> BlockMask:
 
 @functools.cache
 def _compiled() -> Callable[..., Tensor]:
-    return torch.compile(flex_attention)  # type: ignore[return-value]
+    """Past the limit of graphs, by default 8, torch would fall back to a flex_attention that builds whole scores."""
+    roomy: Any = torch._dynamo.config.patch(recompile_limit=128)
+    return roomy(torch.compile(flex_attention, fullgraph=True))
 
 
 def flex(query: Tensor, key: Tensor, value: Tensor, runs: Runs, scale: float | None) -> Tensor:

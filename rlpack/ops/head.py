@@ -182,10 +182,11 @@ def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
     """total += a @ b, for an fp32 total and factors of any precision."""
     if a.dtype == total.dtype:
         total.addmm_(a, b)
-        return
-    step = len(total) if total.is_cuda else 2048  # a CPU adds the product while it is in cache
-    for start in range(0, len(total), max(step, 1)):
-        total[start : start + step] += a[start : start + step] @ b
+    elif total.is_cuda:
+        torch.addmm(total, a, b, out_dtype=torch.float32, out=total)
+    else:  # a CPU adds each part of the product while it is in cache
+        for part, rows in zip(total.split(2048), a.split(2048), strict=True):
+            part += rows @ b
 
 
 class _Recomputed(torch.autograd.Function):

@@ -88,9 +88,9 @@ class _RmsNorm(torch.autograd.Function):
         return torch.mul(gradient, weight, out=product).addcmul_(unit, along, value=-1).mul_(inverse), d_weight, None
 
 
-def swiglu(x: Tensor) -> Tensor:
-    """silu(gate) * up, for x = [gate, up]."""
-    return _cheap(_SwiGlu.apply, x)
+def swiglu(x: Tensor, fused: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+    """silu(gate) * up, for x = [gate, up], by a fused kernel if one is given."""
+    return _cheap(fused or _SwiGlu.apply, x)
 
 
 class _SwiGlu(torch.autograd.Function):

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -55,7 +56,8 @@ class Ragged:
 
     @cached_property
     def index(self) -> Ints | None:
-        return None if self.places is None else np.flatnonzero(self.places) if self._masked else self.places
+        places: Any = self.places
+        return np.flatnonzero(places) if self._masked else places
 
     @property
     def _masked(self) -> bool:

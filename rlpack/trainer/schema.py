@@ -31,7 +31,7 @@ class Model:
     fp8: str | None = one_of(None, "none", "blockwise", "delayed", "tensorwise", "mxfp8", "nvfp4")
     """The recipe for the layers' matrix products."""
     backend: str = one_of("auto", "torch", "te")
-    """auto: Transformer Engine where it is installed and there is a GPU."""
+    """auto: Transformer Engine for bf16 and FP8, where it is installed and there is a GPU."""
     recompute: bool = False
     """Run each layer again in the backward pass, to save memory."""
     head_chunks: Chunks = field(default_factory=Chunks)

@@ -127,6 +127,9 @@ def test_a_recipe_that_the_device_lacks_is_refused_by_name():
         mock.patch.multiple(torch.cuda, is_available=lambda: True, get_device_capability=lambda: (9, 0)),
         mock.patch.object(options, "_te_can_run", lambda: True),
     ):
-        options.Build(fp8="blockwise").check(hf)
+        with mock.patch.object(torch.version, "cuda", "12.10"):
+            options.Build(fp8="blockwise").check(hf)
+        with mock.patch.object(torch.version, "cuda", "12.8"), pytest.raises(ValueError, match=r"needs CUDA 12\.9"):
+            options.Build(fp8="blockwise").check(hf)
         with pytest.raises(ValueError, match=r"fp8='nvfp4' needs compute capability 10.0 or more; this GPU has 9.0"):
             options.Build(fp8="nvfp4").check(hf)
