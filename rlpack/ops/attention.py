@@ -34,6 +34,19 @@ def _operands(run: Run, *tensors: Tensor) -> tuple[Tensor, ...]:
     return tuple(x.float() for x in tensors) if small and tensors[0].itemsize == 2 else tensors
 
 
+def _backward(
+    d: Tensor, q: Tensor, k: Tensor, v: Tensor, o: Tensor, lse: Tensor, causal: bool, scale: float | None
+) -> tuple[Tensor, ...]:
+    """The kernel gives each key head to one thread. If that would idle some, each query head counts as one."""
+    kernel, kv_heads = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward, k.shape[1]
+    if len(q) > 1 or kv_heads % torch.get_num_threads() == 0:
+        return kernel(d, q, k, v, o, lse, 0.0, causal, scale=scale)
+    d, q, o, lse = (x[0].unflatten(0, (kv_heads, -1)) for x in (d, q, o, lse))
+    k, v = (x[0, :, None].expand(-1, q.shape[1], -1, -1) for x in (k, v))
+    dq, dk, dv = kernel(d, q, k, v, o, lse, 0.0, causal, scale=scale)
+    return dq.flatten(0, 1), dk.sum(1), dv.sum(1)
+
+
 class _CpuAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, runs: list[Run], scale: float | None) -> Tensor:
@@ -65,9 +78,7 @@ class _CpuAttention(torch.autograd.Function):
         for run in ctx.runs:
             d, q, o, run_lse, dq = _batched(run, run.queries, d_out, query, out, lse, d_query)
             k, v, dk, dv = _batched(run, run.keys, key, value, d_key, d_value)
-            parts = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-                *_operands(run, d, q, k, v, o), run_lse, 0.0, run.causal, scale=ctx.scale
-            )
+            parts = _backward(*_operands(run, d, q, k, v, o), run_lse, run.causal, ctx.scale)
             for total, part in zip((dq, dk, dv), parts, strict=True):
                 total += part
         return d_query, d_key, d_value, None, None

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -33,6 +35,12 @@ def check(seed, kernel, device="cpu", dtype=torch.float32, tolerance=1e-5, backw
 @pytest.mark.parametrize("seed", range(27))
 def test_matches_one_causal_call_a_sample(seed):
     check(seed, attention)
+
+
+@pytest.mark.parametrize("threads", [2, 3])
+def test_key_heads_that_do_and_do_not_fill_the_threads(threads):
+    with mock.patch.object(torch, "get_num_threads", lambda: threads):
+        check(1, attention)
 
 
 def test_bf16():
