@@ -61,6 +61,7 @@ class Baseline:
         half = actor.build.dtype == torch.bfloat16
         self.model = Float16Module(actor.model.config, actor.model) if half else actor.model
         ids, mask, response, advantage = batch
+        self.most_rows = 0
         lengths = mask.sum(1).tolist()
         self.ids, self.response, self.advantage = (
             x[mask].split(lengths) for x in (ids, response.roll(-1, 1), advantage.roll(-1, 1))
@@ -73,6 +74,7 @@ class Baseline:
         with torch.set_grad_enabled(backward):
             for samples in self.plan(jagged(range(len(self.ids))), self.actor.packing.max_tokens):
                 log_probs, entropy = (x.values() for x in self.forward(self.model, jagged(samples)))
+                self.most_rows = max(self.most_rows, len(log_probs))
                 if backward:
                     response, advantage = (torch.cat([x[i] for i in samples]) for x in (self.response, self.advantage))
                     (token_loss(log_probs, entropy, advantage) * response).sum().backward()
@@ -106,7 +108,8 @@ def compare(name, actor, batch, repeats):
     verl = Baseline(actor, batch)
     verl_peak, expected = gradient_of(actor, verl)
     peak, gradient = gradient_of(actor, lambda: update(actor, batch))
-    operations = operation_ratio(actor, batch)
+    operations, memory = operation_ratio(actor, batch), peak / verl_peak
+    memory_a_row = memory * verl.most_rows / max(actor.last_plan.rows[0])
 
     def autograd():
         token_loss(*actor.log_probs(*batch[:3]), batch[3]).sum().backward()
@@ -122,7 +125,7 @@ def compare(name, actor, batch, repeats):
     )
     ratios = theirs / ours, operations, theirs / unshared, unshared / ours, theirs / plain, their_forward / forward
     error = (gradient - expected).norm() / expected.norm()
-    row(name, f"{theirs:.1f} s", *(f"{r:.2f}x" for r in ratios), f"{peak / verl_peak:.2f}", f"{error:.0e}")
+    row(name, f"{theirs:.1f} s", *(f"{r:.2f}x" for r in ratios), f"{memory:.2f}", f"{memory_a_row:.2f}", f"{error:.0e}")
     return ratios, (theirs + their_forward) / skipping
 
 
@@ -133,12 +136,17 @@ def main():
     for dtype in options.dtypes:
         actor = random_actor(config, dtype=getattr(torch, dtype), max_tokens=options.max_tokens)
         columns = "Speed-up", "Operations", "From the head", "From sharing", "Through autograd", "Forward only"
-        header(dtype, "verl", *columns, "Peak memory", "Gradient error")
+        header(dtype, "verl", *columns, "Peak memory", "The same a row", "Gradient error")
         batches = {name: workload(name, config, options).tensors() for name in options.workloads}
         ratios, whole = zip(
             *(compare(*named[:1], actor, named[1], options.repeats) for named in batches.items()), strict=True
         )
-        row("geometric mean", "", *(f"{statistics.geometric_mean(r):.2f}x" for r in zip(*ratios, strict=True)), "", "")
+        row(
+            "geometric mean",
+            "",
+            *(f"{statistics.geometric_mean(r):.2f}x" for r in zip(*ratios, strict=True)),
+            *[""] * 3,
+        )
         print("\nWhole on-policy update with skipping, against verl's old log-prob pass and update:")
         print(", ".join(f"{name} {ratio:.1f}x" for name, ratio in zip(batches, whole, strict=True)))
 

@@ -2,7 +2,7 @@
 
 import importlib.util
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from rlpack.packing.batch import Packing
 from rlpack.packing.cost import Cost
 from rlpack.packing.spec import Spec
 
+CPU_ROWS = 4096  # a CPU is no faster with more
 # recipe: the compute capability that Transformer Engine needs for it
 CAPABILITY = {"delayed": (8, 9), "tensorwise": (8, 9), "blockwise": (9, 0), "mxfp8": (10, 0), "nvfp4": (10, 0)}
 
@@ -52,7 +53,7 @@ class Build:
             layout=self.layout,
             share_prefix=self.share_prefix,
             max_tokens=self.max_tokens,
-            cost=Cost.from_config(hf),
+            cost=replace(Cost.from_config(hf), enough=None if torch.cuda.is_available() else CPU_ROWS),
         )
 
     def check(self, hf: Any, on_device: bool = True) -> None:

@@ -19,6 +19,8 @@ class Cost:
     """The extra attention call that a shared prefix needs."""
     merge: float = 0.01
     """Joining that call's result, for each token behind the prefix."""
+    enough: int | None = None
+    """THD rows that keep the device busy. A larger micro-batch only takes memory, unless it saves rows."""
 
     @classmethod
     def of(cls, *, hidden: int, ffn: int, heads: int, kv_heads: int, head_dim: int) -> "Cost":

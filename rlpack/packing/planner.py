@@ -164,7 +164,17 @@ class _Planner:
         return [by_family, np.arange(len(sizes)).repeat(sizes)]
 
     def micro_batches(self, samples: Ints) -> list[list[int]]:
-        return self._thd(samples, self.limit) if self.layout == "thd" else self._bshd(samples)
+        if self.layout == "bshd":
+            return self._bshd(samples)
+        full = self._thd(samples, self.limit)
+        if self.cost.enough is None or not full:
+            return full
+        modest = max(self.cost.enough * self.spec.cp, self._least_limit(samples))
+        smaller = self._thd(samples, min(modest, self.limit))
+        return smaller if sum(map(self.rows, smaller)) <= 1.02 * sum(map(self.rows, full)) else full
+
+    def _least_limit(self, samples: Ints) -> int:
+        return self.rows([int(samples[self.lengths[samples].argmax()])] if len(samples) else [])
 
     def level(self, samples: Ints, batches: list[list[int]], count: int) -> list[list[int]]:
         """Exactly `count` micro-batches. Best fit serves many; a few are worth another look."""
@@ -174,9 +184,7 @@ class _Planner:
     def _evened(self, samples: Ints, batches: list[list[int]]) -> list[list[int]]:
         """Of about one size, for a lower peak, if that adds no rows."""
         count, rows = len(batches), [self.rows(batch) for batch in batches]
-        least = max(
-            sum(rows) / count, self.rows([int(samples[self.lengths[samples].argmax()])] if len(samples) else [])
-        )
+        least = max(sum(rows) / count, self._least_limit(samples))
         for limit in sorted({self.spec.total(int(least * slack)) for slack in (1, 1.03, 1.06, 1.12)}):
             if limit >= max(rows):
                 break
@@ -193,7 +201,8 @@ class _Planner:
             total = boundaries(self.spec.slots(self.lengths[batch] - common)).tolist()
             edges = [*np.flatnonzero(common == 0).tolist(), len(batch)]
             bins.append([(total[end] - total[start], batch[start:end]) for start, end in pairwise(edges)])
-        tighten(bins, self.spec.total, self.limit)
+        peak = max(map(self.rows, batches)) if self.cost.enough else self.limit
+        tighten(bins, self.spec.total, peak)
         return [sorted(sample for _, tree in trees for sample in tree) for trees in bins]
 
     def _thd(self, samples: Ints, limit: int) -> list[list[int]]:

@@ -11,11 +11,11 @@ from tests import reference
 NONE = Spec(recipe="none")
 
 
-def checked(ids, mask, spec, max_tokens, dp=1, layout="thd", multiple_of=1, share=False):
+def checked(ids, mask, spec, max_tokens, dp=1, layout="thd", multiple_of=1, share=False, enough=None):
     """A plan, after packing each of its micro-batches to assert the planner's invariants."""
     samples = prefix_tree(ids, mask, share) if share else mask.sum(1)
-    made = plan(samples, spec, max_tokens, dp, layout, multiple_of=multiple_of)
-    assert made == plan(samples, spec, max_tokens, dp, layout, multiple_of=multiple_of)
+    made = plan(samples, spec, max_tokens, dp, layout, multiple_of=multiple_of, cost=Cost(enough=enough))
+    assert made == plan(samples, spec, max_tokens, dp, layout, multiple_of=multiple_of, cost=Cost(enough=enough))
     flat = [i for rank in made.ranks for batch in rank for i in batch]
     assert made.restore(torch.tensor(flat)).tolist() == list(range(len(ids)))
     (count,) = {len(rank) for rank in made.ranks}
@@ -71,7 +71,8 @@ def test_invariants_on_random_batches(seed):
     ids, mask, _ = reference.batch(reference.random_tree(seed, count=rng.randint(1, 60)))
     least = spec.width(int(mask.sum(1).max()), 1) // spec.cp
     layout, share = rng.choice([("bshd", False), ("thd", False), ("thd", ALWAYS_SHARE), ("thd", Cost())])
-    checked(ids, mask, spec, least + rng.choice([0, 50, 700]), rng.randint(1, 5), layout, rng.choice([1, 4]), share)
+    budget, enough = least + rng.choice([0, 50, 700]), rng.choice([None, 1, 128])
+    checked(ids, mask, spec, budget, rng.randint(1, 5), layout, rng.choice([1, 4]), share, enough)
 
 
 def test_no_samples():
@@ -98,6 +99,12 @@ def test_relatives_stay_together():
     ids = groups(16, 0, 300, 50, 4)
     made = checked(ids, torch.ones_like(ids), Spec(), 1024, dp=4, share=Cost())
     assert made.stored == 16 * (300 + 4 * 50) and made.imbalance < 1.01
+
+
+@pytest.mark.parametrize(("system", "rows"), [(0, [2000] * 4), (500, [8500])])
+def test_a_micro_batch_outgrows_the_device_only_to_save_rows(system, rows):
+    ids = groups(16, system, 300, 50, 4)
+    assert checked(ids, torch.ones_like(ids), NONE, 10000, share=Cost(), enough=2048).rows == [rows]
 
 
 def test_an_oversize_tree_is_split_between_its_groups():
