@@ -34,10 +34,9 @@ def _operands(run: Run, *tensors: Tensor) -> tuple[Tensor, ...]:
     return tuple(x.float() for x in tensors) if small and tensors[0].itemsize == 2 else tensors
 
 
-def _backward(
-    d: Tensor, q: Tensor, k: Tensor, v: Tensor, o: Tensor, lse: Tensor, causal: bool, scale: float | None
-) -> tuple[Tensor, ...]:
+def _backward(operands: tuple[Tensor, ...], lse: Tensor, causal: bool, scale: float | None) -> tuple[Tensor, ...]:
     """The kernel gives each key head to one thread. If that would idle some, each query head counts as one."""
+    d, q, k, v, o = operands
     kernel, kv_heads = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward, k.shape[1]
     if len(q) > 1 or kv_heads % torch.get_num_threads() == 0:
         return kernel(d, q, k, v, o, lse, 0.0, causal, scale=scale)
@@ -78,7 +77,7 @@ class _CpuAttention(torch.autograd.Function):
         for run in ctx.runs:
             d, q, o, run_lse, dq = _batched(run, run.queries, d_out, query, out, lse, d_query)
             k, v, dk, dv = _batched(run, run.keys, key, value, d_key, d_value)
-            parts = _backward(*_operands(run, d, q, k, v, o), run_lse, run.causal, ctx.scale)
+            parts = _backward(_operands(run, d, q, k, v, o), run_lse, run.causal, ctx.scale)
             for total, part in zip((dq, dk, dv), parts, strict=True):
                 total += part
         return d_query, d_key, d_value, None, None

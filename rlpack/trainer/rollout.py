@@ -49,11 +49,13 @@ class TransformersRollout:
         from transformers import AutoModelForCausalLM
         from transformers.initialization import no_init_weights
 
+        from rlpack.trainer.decoding import ATTENTION
+
         config = copy.deepcopy(config)
         vars(config).pop("quantization_config", None)
         with no_init_weights(), current_device():
-            self.model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval().requires_grad_(False)
-        self.model.tie_weights()
+            self.model = AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation=ATTENTION)
+        self.model.eval().requires_grad_(False).tie_weights()
         self.weights, self.batch_size = dict(self.model.named_parameters()), batch_size
         for weight in self.weights.values():
             weight.zero_()
@@ -70,7 +72,7 @@ class TransformersRollout:
         return [sample for i in range(0, len(jobs), step) for sample in self._batch(jobs[i : i + step], sampling)]
 
     def _batch(self, jobs: Sequence[Job], sampling: Sampling) -> list[Sample]:
-        from transformers import DynamicCache
+        from rlpack.trainer.decoding import KvCache
 
         device, group, limit = current_device(), sampling.group, sampling.max_new_tokens
         prompts = [torch.tensor(job.prompt, dtype=torch.long) for job in jobs]
@@ -80,20 +82,20 @@ class TransformersRollout:
         tokens, log_probs = torch.full_like(uniform, -1, dtype=torch.long), torch.zeros_like(uniform, dtype=torch.float)
 
         # Each prompt is prefilled once, and its cache is then copied for the group.
-        mask, cache, alive = ids >= 0, DynamicCache(), torch.arange(len(uniform), device=device)
+        mask, cache, alive = ids >= 0, KvCache(), torch.arange(len(uniform), device=device)
         positions = (mask.cumsum(1) - 1).clamp(min=0)
         out = self.model(ids.clamp(min=0), mask, positions, cache, use_cache=True, logits_to_keep=1)
-        cache.batch_repeat_interleave(group)
+        cache.repeat(group)
         logits, mask = out.logits[:, -1].repeat_interleave(group, 0), mask.repeat_interleave(group, 0)
         for t in range(limit):
             chosen, log_probs[alive, t] = _choose(logits, uniform[alive, t], sampling.temperature)
             tokens[alive, t] = chosen
-            going = (~torch.isin(chosen, stop)).nonzero()[:, 0]
-            if len(going) == 0 or t == limit - 1:
+            going = ~torch.isin(chosen, stop)
+            if (count := int(going.sum())) == 0 or t == limit - 1:
                 break
-            if len(going) < len(alive):
-                cache.batch_select_indices(going)
-                alive, chosen, mask = alive[going], chosen[going], mask[going]
+            if count < len(alive):
+                kept = cache.keep(going)
+                alive, chosen, mask = alive[kept], chosen[kept], mask[kept]
             position, mask = mask.sum(1, keepdim=True), torch.nn.functional.pad(mask, (0, 1), value=True)
             logits = self.model(chosen[:, None], mask, position, cache, use_cache=True).logits[:, -1]
         rows = zip(tokens.cpu().numpy(), log_probs.cpu().numpy(), strict=True)

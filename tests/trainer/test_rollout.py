@@ -4,6 +4,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from rlpack import Actor
+from rlpack.trainer.decoding import KvCache
 from rlpack.trainer.rollout import Job, Sampling, TransformersRollout, _choose
 
 JOBS = [Job(np.arange(3, 3 + length), (0, length)) for length in (2, 9, 5)]
@@ -33,11 +34,23 @@ def test_one_prefill_a_group_gives_each_samples_own_log_probs(folders, family, t
         assert (tokens[:-1] >= 10).all() and (tokens[-1] < 10 or len(tokens) == 12)
 
 
+def test_the_cache_grows_and_drops_samples_without_mixing_them():
+    torch.manual_seed(0)
+    cache, expected = KvCache(), torch.randn(2, 3, 2, 5, 4)
+    cache.update(*expected, 0)
+    cache.repeat(6)
+    expected = expected.repeat_interleave(6, 1)
+    for _ in range(600):
+        if (going := torch.rand(expected.shape[1]) > 0.003).sum() < len(going):
+            kept = cache.keep(going)
+            assert sorted(kept.tolist()) == going.nonzero()[:, 0].tolist()
+            expected = expected[:, kept]
+        expected = torch.cat([expected, new := torch.randn_like(expected[..., :1, :])], 3)
+        assert torch.equal(torch.stack(cache.update(*new, 0)), expected)
+    assert 0 < expected.shape[1] < 9
+
+
 def test_tokens_are_drawn_in_proportion():
     logits = torch.tensor([0.1, 0, 0.6, 0.3]).log().expand(1000, 4)
-    assert _choose(logits, (torch.arange(1000.0).double() + 0.5) / 1000, 1.0)[0].bincount().tolist() == [
-        100,
-        0,
-        600,
-        300,
-    ]
+    uniform = (torch.arange(1000.0).double() + 0.5) / 1000
+    assert _choose(logits, uniform, 1.0)[0].bincount().tolist() == [100, 0, 600, 300]
