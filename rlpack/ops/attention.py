@@ -28,9 +28,9 @@ def _batched(run: Run, rows: slice, *tensors: Tensor) -> list[Tensor]:
     return [x[rows].unflatten(0, (run.count_, -1)).transpose(1, 2) for x in tensors]
 
 
-def _operands(run: Run, *tensors: Tensor) -> tuple[Tensor, ...]:
-    """The half-precision kernel is compiled anew for each shape, which only a large run repays."""
-    small = (run.queries.stop - run.queries.start) * (run.keys.stop - run.keys.start) < 2**19
+def _operands(runs: list[Run], *tensors: Tensor) -> tuple[Tensor, ...]:
+    """In fp32 if all runs are small: the half-precision kernel is compiled anew for each shape."""
+    small = all((run.queries.stop - run.queries.start) * (run.keys.stop - run.keys.start) < 2**19 for run in runs)
     return tuple(x.float() for x in tensors) if small and tensors[0].itemsize == 2 else tensors
 
 
@@ -49,13 +49,14 @@ def _backward(operands: tuple[Tensor, ...], lse: Tensor, causal: bool, scale: fl
 class _CpuAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, runs: list[Run], scale: float | None) -> Tensor:
+        inputs, (query, key, value) = (query, key, value), _operands(runs, query, key, value)
         precise = torch.promote_types(query.dtype, torch.float32)
         out = query.new_empty(query.shape, dtype=query.dtype if runs[-1].causal else precise)
         lse = query.new_empty(query.shape[:2], dtype=precise)
         for run in runs:
             q, run_out, run_lse = _batched(run, run.queries, query, out, lse)
             part, part_lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-                *_operands(run, q, *_batched(run, run.keys, key, value)), 0.0, run.causal, scale=scale
+                *_operands([run], q, *_batched(run, run.keys, key, value)), 0.0, run.causal, scale=scale
             )
             if run.causal:
                 run_out.copy_(part)
@@ -63,21 +64,21 @@ class _CpuAttention(torch.autograd.Function):
             else:
                 run_out.lerp_(part.to(precise), (part_lse - run_lse).sigmoid()[..., None])
                 torch.logaddexp(run_lse, part_lse, out=run_lse)
-        out = out.to(query.dtype)
-        ctx.save_for_backward(query, key, value, out, lse)
+        out = out.to(inputs[0].dtype)
+        ctx.save_for_backward(*inputs, out, lse)
         ctx.runs, ctx.scale = runs, scale
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, out, lse = ctx.saved_tensors
-        d_out = d_out.contiguous()
+        *saved, lse = ctx.saved_tensors
+        query, key, value, out, d_out = _operands(ctx.runs, *saved, d_out.contiguous())
         d_query, d_key, d_value = (x.new_zeros(x.shape) for x in (query, key, value))
         for run in ctx.runs:
             d, q, o, run_lse, dq = _batched(run, run.queries, d_out, query, out, lse, d_query)
             k, v, dk, dv = _batched(run, run.keys, key, value, d_key, d_value)
-            parts = _backward(_operands(run, d, q, k, v, o), run_lse, run.causal, ctx.scale)
+            parts = _backward(_operands([run], d, q, k, v, o), run_lse, run.causal, ctx.scale)
             for total, part in zip((dq, dk, dv), parts, strict=True):
                 total += part
         return d_query, d_key, d_value, None, None
