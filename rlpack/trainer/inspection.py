@@ -45,7 +45,11 @@ def _pairs(rows: Sequence[Row], prompt: str | None, response: str | None) -> lis
         columns = [data.column(rows, response, RESPONSES, "--response-column", required=True) or ""]
     pairs = []
     for row in rows:
-        asked = ids if _is_ids(ids := _cell(row, prompt)) else data.read_prompt(row, prompt)
+        asked = _cell(row, prompt)
+        if not _is_ids(asked):
+            if isinstance(asked, list) and not isinstance(asked[0], dict):
+                raise ValueError(f"{row.where}: {prompt} is a list, so it must hold integer token ids or chat messages")
+            asked = data.read_prompt(row, prompt)
         for value in (_cell(row, name) if _is_ids(asked) else row.get(name) for name in columns):
             for answer in value if isinstance(value, list) and not _is_ids(value) else [value]:
                 if not (_is_ids(answer) if _is_ids(asked) else isinstance(answer, str)):

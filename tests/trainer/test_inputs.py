@@ -215,3 +215,9 @@ def test_inspect_counts_tokens_and_draws(tmp_path, monkeypatch, capsys, rows):
     table = {words[0]: words[1] for line in capsys.readouterr().out.splitlines() if len(words := line.split()) > 1}
     assert (table["padded"], table["packed"], table["shared"]) == ("1,400", "1,400", "500")
     assert Path("a-packing.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_inspect_names_ids_that_are_not_integers(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"prompt_ids": [1.0, 2.0], "response_ids": [3]}')
+    with pytest.raises(SystemExit, match="line 1: prompt_ids is a list, so it must hold integer token ids"):
+        cli.main(["inspect", str(tmp_path / "a.jsonl")])
