@@ -81,7 +81,7 @@ class PackedModel(nn.Module):
     ) -> None:
         """Write a Hugging Face folder, with the tokenizer that came with the model. Every rank must call it."""
         dtype, folder = dtype or self.build.dtype, Path(folder)
-        buckets = self.export("fp8_block" if format == hub.FP8_CT else format, dtype=dtype, bucket_bytes=hub.FILE_BYTES)
+        buckets = self.export(format and hub.weight_format(format), dtype=dtype, bucket_bytes=hub.FILE_BYTES)
         failure: list[OSError | None] = [None]
         if dist.get_rank() == 0:
             try:

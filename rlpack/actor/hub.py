@@ -93,6 +93,11 @@ class Checkpoint(Mapping[str, Tensor]):
         return len(self._files)
 
 
+def weight_format(format: str) -> str:
+    """The format of rlpack.quant that a folder of this format holds."""
+    return "fp8_block" if format == FP8_CT else format
+
+
 def _stored(name: str, weight: Tensor | Quantized, format: str | None) -> dict[str, Tensor]:
     if isinstance(weight, Tensor):
         return {name: weight}
@@ -115,7 +120,7 @@ def _quantization_config(config: Any, format: str) -> dict[str, Any]:
         "quant_method": "compressed-tensors",
         "format": {FP8_CT: "float-quantized", "mxfp8": "mxfp8-quantized"}.get(format, f"{format}-pack-quantized"),
         "quantization_status": "compressed",
-        "config_groups": {"group_0": json.loads(formats.scheme(format.removesuffix("_ct")).model_dump_json())},
+        "config_groups": {"group_0": json.loads(formats.scheme(weight_format(format)).model_dump_json())},
         "ignore": skipped,
     }
 

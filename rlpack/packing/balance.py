@@ -101,7 +101,8 @@ def tighten(bins: list[list[tuple[int, Any]]], padded: Callable[[int], int], cap
             after = padded(load_a - moved), padded(load_b + moved)
             if sum(after) < before and max(after) <= capacity:
                 steps.append((max(after), give, take))
-        for _, give, take in sorted(steps, key=lambda step: step[0])[:1]:
+        if steps:
+            _, give, take = min(steps, key=lambda step: step[0])
             a[:], b[:] = [x for x in a if x not in give] + take, [x for x in b if x not in take] + give
         return bool(steps)
 

@@ -31,6 +31,12 @@ class Packing:
     def __post_init__(self) -> None:
         check_layout(self.layout)
 
+    def budget(self, lengths: Ints) -> int:
+        """`max_tokens`, or its default for samples of these lengths."""
+        if self.max_tokens is not None:
+            return self.max_tokens
+        return max(8192, self.spec.width(int(lengths.max(initial=0)), 1) // self.spec.cp)
+
 
 @dataclass(frozen=True, eq=False)
 class Request:
@@ -96,8 +102,7 @@ class Batch:
 
     def plan(self, dp: int = 1, multiple_of: int = 1) -> Plan:
         packing, lengths = self.packing, self.ragged.lengths
-        longest = packing.spec.width(int(lengths.max(initial=0)), 1) // packing.spec.cp
-        max_tokens = max(8192, longest) if packing.max_tokens is None else packing.max_tokens
+        max_tokens = packing.budget(lengths)
         samples = PrefixTree.of(self.ids, lengths, packing.cost) if self.share else lengths
         return plan(samples, packing.spec, max_tokens, dp, packing.layout, multiple_of=multiple_of, cost=packing.cost)
 

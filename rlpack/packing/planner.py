@@ -170,7 +170,9 @@ class _Planner:
         if self.cost.enough is None or not full:
             return full
         modest = max(self.cost.enough * self.spec.cp, self._least_limit(samples))
-        smaller = self._thd(samples, min(modest, self.limit))
+        if modest >= self.limit:
+            return full
+        smaller = self._thd(samples, modest)
         return smaller if sum(map(self.rows, smaller)) <= 1.02 * sum(map(self.rows, full)) else full
 
     def _least_limit(self, samples: Ints) -> int:

@@ -10,6 +10,7 @@ import numpy as np
 
 from rlpack.actor import families
 from rlpack.packing.arrays import Ints, boundaries, ranges
+from rlpack.packing.batch import Packing
 from rlpack.packing.cost import Cost
 from rlpack.packing.index_map import IndexMap
 from rlpack.packing.planner import Plan, plan
@@ -127,7 +128,7 @@ def inspect(
     lengths = prompts + responses
     if not lengths.any():
         raise ValueError(f"{rollouts} holds no tokens")
-    max_tokens = max(8192, spec.width(int(lengths.max()), 1) // cp) if max_tokens is None else max_tokens
+    max_tokens = Packing(spec=spec, max_tokens=max_tokens).budget(lengths)
     packed, shared = (plan(x, spec, max_tokens, dp, cost=cost) for x in (lengths, PrefixTree.of(tokens, lengths, cost)))
     saving = (sum(packed.costs) + head * lengths.sum()) / (sum(shared.costs) + head * responses.sum())
 

@@ -22,7 +22,8 @@ from rlpack.integrations.verl import packers
 from rlpack.packing.arrays import ranges, upload
 from rlpack.packing.cost import Cost
 from rlpack.packing.packed import preprocess_bshd, preprocess_thd
-from rlpack.packing.planner import plan, prefix_tree
+from rlpack.packing.planner import plan
+from rlpack.packing.prefix import PrefixTree
 from rlpack.packing.ragged import Ragged
 from rlpack.packing.spec import Spec, round_up
 
@@ -94,9 +95,9 @@ def rearrange_micro_batches(original: Callable[..., Any], *args: Any, **kwargs: 
     if call.force_group_size > 1:
         return original(*args, **kwargs)
     ids, cost, budget = call.batch["input_ids"], (path := _path.get()) and path.sharing, int(call.max_token_len)
-    mask = None if ids.is_nested else call.batch["attention_mask"]
-    lengths = Ragged.of(ids, mask).lengths
-    samples, longest = prefix_tree(ids, mask, cost) if cost else lengths, int(lengths.max())
+    ragged = Ragged.of(ids, None if ids.is_nested else call.batch["attention_mask"])
+    lengths, longest = ragged.lengths, int(ragged.lengths.max())
+    samples = PrefixTree.of(ragged.ids(ids), lengths, cost) if cost else lengths
 
     def batches(multiple_of: int) -> list[list[int]]:
         return plan(samples, Spec(recipe="none"), max(budget, longest), multiple_of=multiple_of).ranks[0]

@@ -79,8 +79,7 @@ def _zigzag_positions(index: IndexMap, rank: int, roll: bool) -> Ints:
 
 
 def _unpack(output: Tensor, ragged: Ragged, index: IndexMap, rank: int, group: Any) -> Tensor:
-    shards = all_gather(output, group, rank, index.cp) if index.cp > 1 else [output]
-    rows = torch.cat(shards) if index.cp > 1 else output
+    rows = torch.cat(all_gather(output, group, rank, index.cp)) if index.cp > 1 else output
     return ragged.restore(rows.flatten(0, 1).index_select(0, upload(index.places, output.device)))
 
 
