@@ -21,7 +21,9 @@ def arguments(description):
     parser.add_argument("--gsm8k", help="GSM8K's example_model_solutions.jsonl")
     parser.add_argument("--workloads", nargs="+", default=workloads.NAMES, choices=workloads.NAMES)
     parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16"])
-    parser.add_argument("--layers", type=int, default=4, help="of SmolLM2's 30; the vocabulary is cut in proportion")
+    parser.add_argument(
+        "--layers", type=int, default=4, help="of SmolLM2's 30; the vocabulary is cut in proportion"
+    )
     parser.add_argument("--max-tokens", type=int, default=8192)
     parser.add_argument("--scale", type=float, default=1, help="multiplies the number of groups")
     parser.add_argument("--repeats", type=int, default=2)
@@ -30,9 +32,13 @@ def arguments(description):
 
 
 def smol_config(layers):
-    shape = dict(hidden_size=576, intermediate_size=1536, num_attention_heads=9, num_key_value_heads=3)
+    shape = dict(
+        hidden_size=576, intermediate_size=1536, num_attention_heads=9, num_key_value_heads=3
+    )
     vocab = 49152 * layers // 30 // 64 * 64
-    return AutoConfig.for_model("llama", num_hidden_layers=layers, vocab_size=vocab, tie_word_embeddings=True, **shape)
+    return AutoConfig.for_model(
+        "llama", num_hidden_layers=layers, vocab_size=vocab, tie_word_embeddings=True, **shape
+    )
 
 
 def workload(name, config, options):
@@ -69,14 +75,18 @@ class Baseline:
 
     def __call__(self, backward=True):
         def jagged(samples):
-            return torch.nested.as_nested_tensor([self.ids[i] for i in samples], layout=torch.jagged)
+            return torch.nested.as_nested_tensor(
+                [self.ids[i] for i in samples], layout=torch.jagged
+            )
 
         with torch.set_grad_enabled(backward):
             for samples in self.plan(jagged(range(len(self.ids))), self.actor.packing.max_tokens):
                 log_probs, entropy = (x.values() for x in self.forward(self.model, jagged(samples)))
                 self.most_rows = max(self.most_rows, len(log_probs))
                 if backward:
-                    response, advantage = (torch.cat([x[i] for i in samples]) for x in (self.response, self.advantage))
+                    response, advantage = (
+                        torch.cat([x[i] for i in samples]) for x in (self.response, self.advantage)
+                    )
                     (token_loss(log_probs, entropy, advantage) * response).sum().backward()
 
 
@@ -94,7 +104,8 @@ def operation_ratio(actor, batch):
     head = actor.config.vocab_size * actor.config.hidden_size
     unshared = plan(batch[1].sum(1), max_tokens=2**20, cost=actor.packing.cost).costs[0]
     return float(
-        (layers * unshared + head * batch[1].sum()) / (layers * actor.last_plan.costs[0] + head * batch[2].sum())
+        (layers * unshared + head * batch[1].sum())
+        / (layers * actor.last_plan.costs[0] + head * batch[2].sum())
     )
 
 
@@ -123,9 +134,23 @@ def compare(name, actor, batch, repeats):
         lambda: update(actor, batch, skip=True),
         repeats=1,
     )
-    ratios = theirs / ours, operations, theirs / unshared, unshared / ours, theirs / plain, their_forward / forward
+    ratios = (
+        theirs / ours,
+        operations,
+        theirs / unshared,
+        unshared / ours,
+        theirs / plain,
+        their_forward / forward,
+    )
     error = (gradient - expected).norm() / expected.norm()
-    row(name, f"{theirs:.1f} s", *(f"{r:.2f}x" for r in ratios), f"{memory:.2f}", f"{memory_a_row:.2f}", f"{error:.0e}")
+    row(
+        name,
+        f"{theirs:.1f} s",
+        *(f"{r:.2f}x" for r in ratios),
+        f"{memory:.2f}",
+        f"{memory_a_row:.2f}",
+        f"{error:.0e}",
+    )
     return ratios, (theirs + their_forward) / skipping
 
 
@@ -135,11 +160,19 @@ def main():
     print(f"seed {options.seed}, {options.layers} layers, vocabulary {config.vocab_size}")
     for dtype in options.dtypes:
         actor = random_actor(config, dtype=getattr(torch, dtype), max_tokens=options.max_tokens)
-        columns = "Speed-up", "Operations", "From the head", "From sharing", "Through autograd", "Forward only"
+        columns = (
+            "Speed-up",
+            "Operations",
+            "From the head",
+            "From sharing",
+            "Through autograd",
+            "Forward only",
+        )
         header(dtype, "verl", *columns, "Peak memory", "The same a row", "Gradient error")
         batches = {name: workload(name, config, options).tensors() for name in options.workloads}
         ratios, whole = zip(
-            *(compare(*named[:1], actor, named[1], options.repeats) for named in batches.items()), strict=True
+            *(compare(*named[:1], actor, named[1], options.repeats) for named in batches.items()),
+            strict=True,
         )
         row(
             "geometric mean",
@@ -147,7 +180,9 @@ def main():
             *(f"{statistics.geometric_mean(r):.2f}x" for r in zip(*ratios, strict=True)),
             *[""] * 3,
         )
-        print("\nWhole on-policy update with skipping, against verl's old log-prob pass and update:")
+        print(
+            "\nWhole on-policy update with skipping, against verl's old log-prob pass and update:"
+        )
         print(", ".join(f"{name} {ratio:.1f}x" for name, ratio in zip(batches, whole, strict=True)))
 
 

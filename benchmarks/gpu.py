@@ -16,7 +16,13 @@ from rlpack.ops.runs import Runs
 from rlpack.packing.spec import round_up
 
 GROUPS = {"gsm8k": 128, "few-shot": 48, "long-doc": 1, "long-cot": 1}
-SHAPE = dict(hidden_size=2048, intermediate_size=6144, num_attention_heads=16, num_key_value_heads=8, head_dim=128)
+SHAPE = dict(
+    hidden_size=2048,
+    intermediate_size=6144,
+    num_attention_heads=16,
+    num_key_value_heads=8,
+    head_dim=128,
+)
 
 
 def measure(call):
@@ -37,12 +43,17 @@ def workload_row(name, actors, batch, fused):
         actor.packing = dataclasses.replace(actor.packing, max_tokens=budget)
     on_device = [x.cuda() for x in batch]
     calls = [bench.Baseline(bf16, on_device), bench.Baseline(bf16, on_device, fused)]
-    results = [measure(call) for call in (*calls, *(lambda a=a: bench.update(a, batch) for a in (bf16, fp8)))]
+    results = [
+        measure(call)
+        for call in (*calls, *(lambda a=a: bench.update(a, batch) for a in (bf16, fp8)))
+    ]
     ratios = [
         f"{results[a][0] / results[b][0]:.2f}x" if results[a] and results[b] else ""
         for a, b in ((0, 2), (1, 2), (2, 3))
     ]
-    row(name, *(f"{r[0]:.2f} s, {r[1]:.1f} GiB" if r else "out of memory" for r in results), *ratios)
+    row(
+        name, *(f"{r[0]:.2f} s, {r[1]:.1f} GiB" if r else "out of memory" for r in results), *ratios
+    )
 
 
 def tuning(actor, batch):
@@ -51,12 +62,18 @@ def tuning(actor, batch):
     for size in 512, 1024, 2048, 4096:
         actor.build = dataclasses.replace(actor.build, head_chunks=ChunkTable([1], [size]))
         row(
-            f"gsm8k, head chunks of {size}", "{:.3f} s, {:.1f} GiB".format(*measure(lambda: bench.update(actor, batch)))
+            f"gsm8k, head chunks of {size}",
+            "{:.3f} s, {:.1f} GiB".format(*measure(lambda: bench.update(actor, batch))),
         )
     runs = Runs.of(preprocess_thd(torch.ones(4, 4000, dtype=torch.long)).index)
-    q, k, v = (torch.randn(len(runs.reach), h, 128, device="cuda").bfloat16().requires_grad_() for h in (16, 8, 8))
+    q, k, v = (
+        torch.randn(len(runs.reach), h, 128, device="cuda").bfloat16().requires_grad_()
+        for h in (16, 8, 8)
+    )
     for kernel in gpu_attention.varlen, gpu_attention.flex:
-        (elapsed,) = seconds(lambda kernel=kernel: kernel(q, k, v, runs, None).sum().backward(), loops=5)
+        (elapsed,) = seconds(
+            lambda kernel=kernel: kernel(q, k, v, runs, None).sum().backward(), loops=5
+        )
         row(f"attention on 4 x 4,000, {kernel.__name__}", f"{elapsed * 1e3:.2f} ms")
 
 
@@ -69,18 +86,31 @@ def main():
     options = parser.parse_args()
     if not torch.cuda.is_available():
         raise SystemExit("this benchmark needs a GPU")
-    config = AutoConfig.for_model("qwen3", num_hidden_layers=options.layers, tie_word_embeddings=True, **SHAPE)
+    config = AutoConfig.for_model(
+        "qwen3", num_hidden_layers=options.layers, tie_word_embeddings=True, **SHAPE
+    )
     settings = dict(dtype=torch.bfloat16, recompute=True, backend=options.backend)
     actors, fused = (
         [bench.random_actor(config, fp8=fp8, **settings) for fp8 in (None, "blockwise")],
         peers.fused_forward(),
     )
     batches = {
-        name: workloads.make(name, count, config.vocab_size, options.seed, full_length=True).tensors()
+        name: workloads.make(
+            name, count, config.vocab_size, options.seed, full_length=True
+        ).tensors()
         for name, count in GROUPS.items()
     }
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, seed {options.seed}")
-    header("", "verl", "verl, fused head", "rlpack bf16", "rlpack FP8", "Over verl", "Over fused", "FP8 over bf16")
+    header(
+        "",
+        "verl",
+        "verl, fused head",
+        "rlpack bf16",
+        "rlpack FP8",
+        "Over verl",
+        "Over fused",
+        "FP8 over bf16",
+    )
     for name in options.workloads:
         workload_row(name, actors, batches[name], fused)
     tuning(actors[0], batches["gsm8k"])

@@ -17,14 +17,21 @@ def main():
     parser.add_argument("--vocab", type=int, default=151936)
     parser.add_argument("--hidden", type=int, default=576)
     parser.add_argument("--dtype", default="float32")
-    parser.add_argument("--chunks", type=int, nargs="*", default=[], help="also time these chunk sizes")
-    parser.add_argument("--peer-rows", type=int, default=4096, help="full logits for this many rows at a time")
+    parser.add_argument(
+        "--chunks", type=int, nargs="*", default=[], help="also time these chunk sizes"
+    )
+    parser.add_argument(
+        "--peer-rows", type=int, default=4096, help="full logits for this many rows at a time"
+    )
     options = parser.parse_args()
     join(Parallel())
     kind = {"dtype": getattr(torch, options.dtype), "device": current_device()}
     hidden = torch.randn(options.tokens, options.hidden, **kind).requires_grad_()
     weight = torch.randn(options.vocab, options.hidden, **kind).mul_(0.05).requires_grad_()
-    labels, processor = torch.randint(options.vocab, (options.tokens,), device=hidden.device), peers.logits_processor()
+    labels, processor = (
+        torch.randint(options.vocab, (options.tokens,), device=hidden.device),
+        peers.logits_processor(),
+    )
 
     def loss(log_probs, entropy, _=None):
         return (log_probs + 0.01 * entropy).sum()
@@ -38,7 +45,9 @@ def main():
         return every.gather(1, y[:, None])[:, 0], -(every.exp() * every).sum(-1)
 
     def full(function):
-        for h, y in zip(hidden.split(options.peer_rows), labels.split(options.peer_rows), strict=True):
+        for h, y in zip(
+            hidden.split(options.peer_rows), labels.split(options.peer_rows), strict=True
+        ):
             loss(*function((h @ weight.T).float(), y)).backward()
 
     def fused(chunks=None):
@@ -50,8 +59,15 @@ def main():
         "log_softmax": lambda: full(plain),
         "token_log_probs": lambda: loss(*token_log_probs(hidden, weight, labels)).backward(),
         "fused loss": fused,
-    } | {f"fused loss, chunks of {n}": lambda n=n: fused(ChunkTable([1], [n])) for n in options.chunks}
-    header(f"{options.tokens:,} x {options.vocab:,}, {options.dtype}", "Time", "Peak, in fp32 logits tensors")
+    } | {
+        f"fused loss, chunks of {n}": lambda n=n: fused(ChunkTable([1], [n]))
+        for n in options.chunks
+    }
+    header(
+        f"{options.tokens:,} x {options.vocab:,}, {options.dtype}",
+        "Time",
+        "Peak, in fp32 logits tensors",
+    )
     for name, call in calls.items():
         hidden.grad = weight.grad = None
         (elapsed,) = seconds(call, repeats=1)

@@ -51,7 +51,10 @@ def compare(count, tokens):
     forms = {"jagged": (jagged[0], None, jagged[1]), "mask": (ids, mask, field)}
     for form, arguments in forms.items():
         for layout in "thd", "bshd":
-            theirs, preprocess = globals()[f"verl_{layout}_{form}"], getattr(rlpack, f"preprocess_{layout}")
+            theirs, preprocess = (
+                globals()[f"verl_{layout}_{form}"],
+                getattr(rlpack, f"preprocess_{layout}"),
+            )
             (slow,) = seconds(lambda: theirs(*arguments), repeats=7, loops=max(1, 64 // count))  # noqa: B023
             (fast,) = seconds(lambda: ours(preprocess, *arguments), repeats=7, loops=30)  # noqa: B023
             yield f"{slow / fast:.1f}x ({fast * 1e3:.2f} ms)"

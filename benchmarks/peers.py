@@ -25,11 +25,22 @@ def verl_file(path, method=None, **names):
     file = FOLDER / "verl" / path
     body = ast.parse(file.read_text()).body
     if method:
-        body = [node for top in body for node in ast.walk(top) if getattr(node, "name", None) == method]
-    body = [n for n in body if not (isinstance(n, ast.ImportFrom) and (n.level or n.module.startswith("verl")))]
-    module = importlib.util.module_from_spec(importlib.util.spec_from_file_location(file.stem, file))
+        body = [
+            node for top in body for node in ast.walk(top) if getattr(node, "name", None) == method
+        ]
+    body = [
+        n
+        for n in body
+        if not (isinstance(n, ast.ImportFrom) and (n.level or n.module.startswith("verl")))
+    ]
+    module = importlib.util.module_from_spec(
+        importlib.util.spec_from_file_location(file.stem, file)
+    )
     vars(module).update(torch=torch, **names)
-    exec(compile(ast.Module(body, []), file, "exec", __future__.annotations.compiler_flag), vars(module))
+    exec(
+        compile(ast.Module(body, []), file, "exec", __future__.annotations.compiler_flag),
+        vars(module),
+    )
     return module
 
 
@@ -40,29 +51,52 @@ def packer():
 
 def planner():
     """(jagged ids, max_tokens) -> lists of sample indices."""
-    balancing = verl_file("utils/seqlen_balancing.py", tu=SimpleNamespace(index_select_tensor_dict=lambda *_: None))
-    return balancing, lambda ids, max_tokens: balancing.rearrange_micro_batches({"input_ids": ids}, max_tokens)[1]
+    balancing = verl_file(
+        "utils/seqlen_balancing.py", tu=SimpleNamespace(index_select_tensor_dict=lambda *_: None)
+    )
+    return balancing, lambda ids, max_tokens: balancing.rearrange_micro_batches(
+        {"input_ids": ids}, max_tokens
+    )[1]
 
 
 def logits_processor():
     """What verl's Megatron engine does with full logits, by default."""
     functions = vars(verl_file("utils/megatron/tensor_parallel.py"))
-    names = {name: functions[name] for name in ("vocab_parallel_entropy", "vocab_parallel_log_probs_from_logits")}
-    engine = verl_file("workers/engine/megatron/transformer_impl.py", "_lm_head_logits_processor", **names)
-    settings = SimpleNamespace(engine_config=SimpleNamespace(entropy_from_logits_with_chunking=False))
-    off = dict.fromkeys(["calculate_sum_pi_squared", "distillation_use_topk", "distillation_only"], False)
+    names = {
+        name: functions[name]
+        for name in ("vocab_parallel_entropy", "vocab_parallel_log_probs_from_logits")
+    }
+    engine = verl_file(
+        "workers/engine/megatron/transformer_impl.py", "_lm_head_logits_processor", **names
+    )
+    settings = SimpleNamespace(
+        engine_config=SimpleNamespace(entropy_from_logits_with_chunking=False)
+    )
+    off = dict.fromkeys(
+        ["calculate_sum_pi_squared", "distillation_use_topk", "distillation_only"], False
+    )
     unused = dict.fromkeys(["logits_processor_func", "batch", "data_format"])
-    return partial(engine._lm_head_logits_processor, settings, calculate_entropy=True, **off, **unused)
+    return partial(
+        engine._lm_head_logits_processor, settings, calculate_entropy=True, **off, **unused
+    )
 
 
 def forward():
     """(Megatron model, jagged ids) -> jagged log-probs and entropy, where entry t is for token t + 1."""
-    names = {name: value for name, value in vars(packer()).items() if not name.startswith("__") and name != "torch"}
-    engine = verl_file("models/mcore/model_forward.py", unwrap_model=unwrap, **names).gptmodel_forward_model_engine
+    names = {
+        name: value
+        for name, value in vars(packer()).items()
+        if not name.startswith("__") and name != "torch"
+    }
+    engine = verl_file(
+        "models/mcore/model_forward.py", unwrap_model=unwrap, **names
+    ).gptmodel_forward_model_engine
     processor = logits_processor()
 
     def run(model, ids):
-        ones = torch.nested.nested_tensor_from_jagged(torch.ones_like(ids.values(), dtype=torch.float), ids.offsets())
+        ones = torch.nested.nested_tensor_from_jagged(
+            torch.ones_like(ids.values(), dtype=torch.float), ids.offsets()
+        )
         out = engine(model, ids, {}, processor, {"label": ids, "temperature": ones})
         return out["log_probs"], out["entropy"]
 
@@ -77,11 +111,18 @@ def fused_forward():
         get_torch_device=lambda: torch.cuda,
         is_cuda_available=True,
     )
-    for name in "verl", "verl.utils", "verl.utils.kernel":  # empty packages, so that only the kernels load
+    for name in (
+        "verl",
+        "verl.utils",
+        "verl.utils.kernel",
+    ):  # empty packages, so that only the kernels load
         sys.modules[name] = ModuleType(name)
         sys.modules[name].__path__ = [str(FOLDER.joinpath(*name.split(".")))]
     sys.modules["verl.utils.device"] = device
-    head, util = importlib.import_module("verl.utils.kernel.linear_cross_entropy").linear_cross_entropy, packer()
+    head, util = (
+        importlib.import_module("verl.utils.kernel.linear_cross_entropy").linear_cross_entropy,
+        packer(),
+    )
 
     def run(model, ids):
         gpt = unwrap(model)
@@ -89,7 +130,9 @@ def fused_forward():
         labels = util.preprocess_thd_engine(ids, need_roll=True)[0]
         with replaced(gpt, "post_process", False):
             hidden = gpt(packed, None, None, packed_seq_params=params)
-        outputs = head(hidden[:, 0], gpt.shared_embedding_or_output_weight(), labels[0], 1.0, "none")
+        outputs = head(
+            hidden[:, 0], gpt.shared_embedding_or_output_weight(), labels[0], 1.0, "none"
+        )
         return [util.postprocess_thd_engine(x[None], params, ids, len(ids)) for x in outputs]
 
     return run

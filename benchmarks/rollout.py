@@ -14,12 +14,23 @@ from rlpack.trainer.rollout import Job, Sampling, TransformersRollout
 
 def compare(model, rollout, length, tokens):
     rng = np.random.default_rng()
-    jobs = [Job(rng.integers(3, 40000, rng.integers(length // 2, length * 3 // 2)), (i,)) for i in range(8)]
-    ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(job.prompt) for job in jobs], True, 0, "left").to(model.device)
-    options = dict(do_sample=True, top_k=0, num_return_sequences=4, eos_token_id=None, pad_token_id=0)
+    jobs = [
+        Job(rng.integers(3, 40000, rng.integers(length // 2, length * 3 // 2)), (i,))
+        for i in range(8)
+    ]
+    ids = torch.nn.utils.rnn.pad_sequence(
+        [torch.tensor(job.prompt) for job in jobs], True, 0, "left"
+    ).to(model.device)
+    options = dict(
+        do_sample=True, top_k=0, num_return_sequences=4, eos_token_id=None, pad_token_id=0
+    )
     theirs, ours = seconds(
-        lambda: model.generate(ids, attention_mask=(ids > 0).long(), max_new_tokens=tokens, **options),
-        lambda: rollout.generate(jobs, Sampling(group=4, max_new_tokens=tokens, stop=(-1,), temperature=1.0)),
+        lambda: model.generate(
+            ids, attention_mask=(ids > 0).long(), max_new_tokens=tokens, **options
+        ),
+        lambda: rollout.generate(
+            jobs, Sampling(group=4, max_new_tokens=tokens, stop=(-1,), temperature=1.0)
+        ),
         repeats=1,
     )
     row(length, tokens, f"{theirs:.1f} s", f"{theirs / ours:.1f}x")

@@ -13,11 +13,13 @@ from benchmarks import actor as bench
 from benchmarks import workloads
 from benchmarks.measure import header, row, seconds
 from rlpack.actor import checkpoint
-from rlpack.trainer.data import read_examples
+from rlpack.data.prompts import read_examples
 
 
 def command(*words):
-    return lambda: subprocess.run([sys.executable, *map(str, words)], check=True, capture_output=True)
+    return lambda: subprocess.run(
+        [sys.executable, *map(str, words)], check=True, capture_output=True
+    )
 
 
 def calls(scale, folder):
@@ -27,13 +29,20 @@ def calls(scale, folder):
     hidden, labels = torch.randn(256 * scale, 576), torch.randint(1024, (256 * scale,))
     head, quantized = torch.randn(49152, 576), rlpack.quant.quantize(weight, "nvfp4")
     (file := folder / "rollouts.jsonl").write_text(
-        "".join(json.dumps({"prompt_ids": p.tolist(), "response_ids": r.tolist()}) + "\n" for p, r in made.samples)
+        "".join(
+            json.dumps({"prompt_ids": p.tolist(), "response_ids": r.tolist()}) + "\n"
+            for p, r in made.samples
+        )
     )
-    (prompts := folder / "prompts.jsonl").write_text('{"question": "What is 2 + 2?", "answer": "4"}\n' * 10000 * scale)
+    (prompts := folder / "prompts.jsonl").write_text(
+        '{"question": "What is 2 + 2?", "answer": "4"}\n' * 10000 * scale
+    )
     small, deep = (bench.random_actor(bench.smol_config(layers)) for layers in (1, scale))
     few = [x[: 8 * scale] for x in (ids, mask, response, advantage)]
     critic, optimizer = rlpack.Critic(small.config), rlpack.Optimizer(deep, lr=0.0)
-    critic.load_weights({name: weight for bucket in small.export() for name, weight in bucket.items()})
+    critic.load_weights(
+        {name: weight for bucket in small.export() for name, weight in bucket.items()}
+    )
     return {
         "preprocess_thd, 256 samples": lambda: rlpack.preprocess_thd(ids, mask),
         "preprocess_thd with sharing": lambda: rlpack.preprocess_thd(ids, mask, share_prefix=True),
@@ -47,14 +56,18 @@ def calls(scale, folder):
         "dequantize": quantized.dequantize,
         "Actor.log_probs, 8 samples": torch.no_grad()(lambda: small.log_probs(*few[:3])),
         "Actor.backward": lambda: bench.update(small, few),
-        "actor_forward": lambda: rlpack.actor_forward(small.model, rlpack.preprocess_thd(*few[:2]), few[2]),
+        "actor_forward": lambda: rlpack.actor_forward(
+            small.model, rlpack.preprocess_thd(*few[:2]), few[2]
+        ),
         "Critic.values": torch.no_grad()(lambda: critic.values(*few[:3])),
         "Optimizer.step, 1 layer": optimizer.step,
         "save_pretrained": lambda: deep.save_pretrained(folder / "model"),
         "from_pretrained": lambda: rlpack.Actor.from_pretrained(folder / "model"),
         "checkpoint": lambda: checkpoint.save(Path(tempfile.mkdtemp(dir=folder)), deep, optimizer),
         "reading 10,000 prompts": lambda: read_examples(prompts),
-        "rlpack inspect, 256 samples": command("-m", "rlpack", "inspect", file, "--picture", folder / "a.png"),
+        "rlpack inspect, 256 samples": command(
+            "-m", "rlpack", "inspect", file, "--picture", folder / "a.png"
+        ),
     }
 
 
@@ -66,5 +79,7 @@ if __name__ == "__main__":
             a, b = seconds(usual[name], large[name], repeats=2)
             row(name, f"{a * 1e3:,.1f} ms", f"{b * 1e3:,.1f} ms", f"{b / a:.1f}x")
     timed = "import torch, time; t = time.time(); import rlpack; rlpack.preprocess_thd; print(time.time() - t)"
-    print(f"\nimport rlpack and its packing, after torch: {float(command('-c', timed)().stdout) * 1e3:.0f} ms")
+    print(
+        f"\nimport rlpack and its packing, after torch: {float(command('-c', timed)().stdout) * 1e3:.0f} ms"
+    )
     print(f"rlpack --help: {seconds(command('-m', 'rlpack', '--help'))[0] * 1e3:.0f} ms")

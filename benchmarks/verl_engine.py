@@ -13,7 +13,9 @@ from rlpack.actor.parallel import current_device
 
 
 def engine(model, layout="thd", critic=False):
-    made = object.__new__(impl.MegatronEngineWithValueHead if critic else impl.MegatronEngineWithLMHead)
+    made = object.__new__(
+        impl.MegatronEngineWithValueHead if critic else impl.MegatronEngineWithLMHead
+    )
     made.module, made.tf_config, made.enable_routing_replay = [model], None, False
     made.engine_config = SimpleNamespace(
         context_parallel_size=unwrap(model).config.context_parallel_size,
@@ -37,7 +39,9 @@ def run(made, ids, mask, response, advantage, max_tokens, temperature=1.0, **fla
     mask = mask.bool()
 
     def jagged(x, keep):
-        return torch.nested.as_nested_tensor(list(x[keep].split(keep.sum(1).tolist())), layout=torch.jagged)
+        return torch.nested.as_nested_tensor(
+            list(x[keep].split(keep.sum(1).tolist())), layout=torch.jagged
+        )
 
     fields = {
         "input_ids": jagged(ids, mask),
@@ -46,12 +50,20 @@ def run(made, ids, mask, response, advantage, max_tokens, temperature=1.0, **fla
         "advantage": jagged(advantage.roll(-1, 1), mask),
     }
     data = TensorDict(fields, [len(ids)])
-    settings = dict(max_token_len_per_gpu=max_tokens, temperature=temperature, calculate_entropy=True)
+    settings = dict(
+        max_token_len_per_gpu=max_tokens, temperature=temperature, calculate_entropy=True
+    )
     tensordict_utils.assign_non_tensor(data, **settings | flags)
 
     def loss(model_output, data, dp_group):
-        first, *entropy = (model_output[k].values() for k in ("values", "log_probs", "entropy") if k in model_output)
-        return ((-data["advantage"].values() * first - 0.01 * sum(entropy)) * data["wanted"].values()).sum(), {}
+        first, *entropy = (
+            model_output[k].values()
+            for k in ("values", "log_probs", "entropy")
+            if k in model_output
+        )
+        return (
+            (-data["advantage"].values() * first - 0.01 * sum(entropy)) * data["wanted"].values()
+        ).sum(), {}
 
     device = current_device()
     with (

@@ -23,8 +23,13 @@ class Workload:
         ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
         position = torch.arange(ids.shape[1])
         mask = position < torch.tensor([len(row) for row in rows])[:, None]
-        response = mask & (position >= torch.tensor([len(prompt) for prompt, _ in self.samples])[:, None])
-        return [x.to(device) for x in (ids, mask, response, torch.tensor(self.advantages)[:, None] * response)]
+        response = mask & (
+            position >= torch.tensor([len(prompt) for prompt, _ in self.samples])[:, None]
+        )
+        return [
+            x.to(device)
+            for x in (ids, mask, response, torch.tensor(self.advantages)[:, None] * response)
+        ]
 
 
 def _real_gsm8k(path, count, shots, rng):
@@ -35,11 +40,18 @@ def _real_gsm8k(path, count, shots, rng):
         rows = [json.loads(line) for line in file]
     rows, turns = [rows[i] for i in rng.choice(len(rows), shots + count, replace=False)], []
     for row in rows[:shots]:
-        turns += [{"role": "user", "content": row["question"]}, {"role": "assistant", "content": row["ground_truth"]}]
+        turns += [
+            {"role": "user", "content": row["question"]},
+            {"role": "assistant", "content": row["ground_truth"]},
+        ]
     for row in rows[shots:]:
         messages = [*turns, {"role": "user", "content": row["question"]}]
-        prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
-        responses = [tokenizer(row[solver]["solution"] + tokenizer.eos_token).input_ids for solver in SOLVERS]
+        prompt = tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, return_dict=False
+        )
+        responses = [
+            tokenizer(row[solver]["solution"] + tokenizer.eos_token).input_ids for solver in SOLVERS
+        ]
         yield prompt, responses, [row[solver]["is_correct"] for solver in SOLVERS]
 
 
@@ -65,7 +77,9 @@ def make(name, count, vocab, seed, gsm8k=None, full_length=False):
         groups = list(_real_gsm8k(gsm8k, count, 4 * (name == "few-shot"), rng))
     else:
         head = tokens(24 + 4 * 190 * (name == "few-shot"))
-        groups = [group(np.concatenate([head, tokens(68, 0.3)]), 128, 4, 0.45) for _ in range(count)]
+        groups = [
+            group(np.concatenate([head, tokens(68, 0.3)]), 128, 4, 0.45) for _ in range(count)
+        ]
     flat = [
         ((np.array(prompt) % vocab, np.array(response) % vocab), float(reward - np.mean(rewards)))
         for prompt, responses, rewards in groups

@@ -20,6 +20,13 @@ batch = input_ids, attention_mask, response_mask
 optimizer = rlpack.Optimizer(actor, lr=1e-5)
 advantages = torch.tensor([[1.0], [-1.0]]) * response_mask / response_mask.sum()
 before = actor.backward(*batch, lambda log_probs, entropy, a: -a * log_probs, {"a": advantages})
-print("gradient norm:", optimizer.step(), "tokens computed:", actor.last_plan.stored, "of", int(attention_mask.sum()))
+print(
+    "gradient norm:",
+    optimizer.step(),
+    "tokens computed:",
+    actor.last_plan.stored,
+    "of",
+    int(attention_mask.sum()),
+)
 with torch.no_grad():
     print("log-probs:", before.log_probs.sum(1), "->", actor.log_probs(*batch).log_probs.sum(1))

@@ -21,5 +21,8 @@ def reward(prompt, response, answer):
 if __name__ == "__main__":
     rng = random.Random(0)
     lists = [rng.sample(WORDS, 4) for _ in range(2000)]
-    rows = [{"prompt": f"Reply with only the last word of this list: {', '.join(w)}", "answer": w[-1]} for w in lists]
+    rows = [
+        {"prompt": f"Reply with only the last word of this list: {', '.join(w)}", "answer": w[-1]}
+        for w in lists
+    ]
     Path("last_word.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))

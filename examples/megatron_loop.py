@@ -15,9 +15,15 @@ from rlpack.actor.parallel import current_device, join
 
 def forward_step(micro_batches, model, spec):
     ids, mask, response_mask, weights = next(micro_batches)
-    packed = rlpack.preprocess_thd(ids, mask, spec, mpu.get_context_parallel_rank(), share_prefix=True)
+    packed = rlpack.preprocess_thd(
+        ids, mask, spec, mpu.get_context_parallel_rank(), share_prefix=True
+    )
     out = rlpack.actor_forward(
-        model, packed, response_mask, loss_fn=lambda log_probs, entropy, w: -w * log_probs, fields={"w": weights}
+        model,
+        packed,
+        response_mask,
+        loss_fn=lambda log_probs, entropy, w: -w * log_probs,
+        fields={"w": weights},
     )
     # With calculate_per_token_loss, Megatron sums losses and divides the gradient by the sum of these counts.
     count = response_mask.sum().int() * (mpu.get_context_parallel_rank() == 0)
@@ -29,11 +35,15 @@ def train_step(model, ids, mask, response_mask, advantages):
     config = model.config
     tp, cp = config.tensor_model_parallel_size, config.context_parallel_size
     spec = rlpack.Spec(tp=tp, cp=cp, sequence_parallel=config.sequence_parallel)
-    plan = rlpack.plan(rlpack.prefix_tree(ids, mask), spec, max_tokens=256, dp=mpu.get_data_parallel_world_size())
+    plan = rlpack.plan(
+        rlpack.prefix_tree(ids, mask), spec, max_tokens=256, dp=mpu.get_data_parallel_world_size()
+    )
     mine = plan.ranks[mpu.get_data_parallel_rank()]
     return get_forward_backward_func()(
         forward_step_func=partial(forward_step, spec=spec),
-        data_iterator=([x[samples] for x in (ids, mask, response_mask, advantages)] for samples in mine),
+        data_iterator=(
+            [x[samples] for x in (ids, mask, response_mask, advantages)] for samples in mine
+        ),
         model=model,
         num_microbatches=len(mine),
         seq_length=1,  # unused, with variable_seq_lengths
@@ -54,15 +64,20 @@ def stock_model():
         variable_seq_lengths=True,
         moe_token_dispatcher_type="alltoall",
     )
-    return GPTModel(config, get_gpt_layer_local_spec(), 1000, 512, position_embedding_type="rope").to(current_device())
+    return GPTModel(
+        config, get_gpt_layer_local_spec(), 1000, 512, position_embedding_type="rope"
+    ).to(current_device())
 
 
 def rollouts():
     """Four prompts of 60 tokens, each with four responses of 20."""
-    ids = torch.cat([torch.randint(1000, (4, 60)).repeat_interleave(4, 0), torch.randint(1000, (16, 20))], 1)
+    ids = torch.cat(
+        [torch.randint(1000, (4, 60)).repeat_interleave(4, 0), torch.randint(1000, (16, 20))], 1
+    )
     response_mask = (torch.arange(80) >= 60).expand(16, 80)
     return [
-        x.to(current_device()) for x in (ids, torch.ones_like(ids), response_mask, torch.randn(16, 1) * response_mask)
+        x.to(current_device())
+        for x in (ids, torch.ones_like(ids), response_mask, torch.randn(16, 1) * response_mask)
     ]
 
 

@@ -13,5 +13,7 @@ print("labels:", packed.labels[0, :5].tolist())
 print(packed.unpack(2 * packed.input_ids))
 
 # For your own tests: rlpack on any layout, or a packer of yours.
-rlpack.assert_round_trip(input_ids, attention_mask, rlpack.Spec(tp=2, cp=2, sequence_parallel=True), layout="bshd")
+rlpack.assert_round_trip(
+    input_ids, attention_mask, rlpack.Spec(tp=2, cp=2, sequence_parallel=True), layout="bshd"
+)
 rlpack.assert_round_trip(input_ids, attention_mask, round_trip=lambda x, mask: x * mask)

@@ -16,7 +16,11 @@ class PackedGRPOTrainer(GRPOTrainer):
     def _get_per_token_logps_and_entropies(
         self, model, input_ids, attention_mask, logits_to_keep, batch_size=None, **kw
     ):
-        if kw.get("compute_aux_loss") or kw.get("images") is not None or kw.get("sampling_mask") is not None:
+        if (
+            kw.get("compute_aux_loss")
+            or kw.get("images") is not None
+            or kw.get("sampling_mask") is not None
+        ):
             raise ValueError("this trainer has no router loss, images or sampling mask")
         size, parts = batch_size or len(input_ids), []
         for ids, mask in zip(input_ids.split(size), attention_mask.split(size), strict=True):
@@ -34,7 +38,8 @@ def brevity(completions, **_):
 
 def train(model, trainer_class=PackedGRPOTrainer, steps=2):
     prompts = [
-        f"In the winter of {1900 + n}, when the old bridge over the river was closed, the people" for n in range(8)
+        f"In the winter of {1900 + n}, when the old bridge over the river was closed, the people"
+        for n in range(8)
     ]
     with tempfile.TemporaryDirectory() as folder:
         settings = GRPOConfig(

@@ -13,7 +13,13 @@ import torch.distributed as dist
 from rlpack.actor.parallel import LOOPBACK
 
 multiprocessing.set_forkserver_preload(
-    ["torch", "pytest", "rlpack.actor.optimizer", "transformers.models.llama.modeling_llama", "tests.reference"]
+    [
+        "torch",
+        "pytest",
+        "rlpack.actor.optimizer",
+        "transformers.models.llama.modeling_llama",
+        "tests.reference",
+    ]
 )
 
 
@@ -21,7 +27,9 @@ def _rank(rank, count, folder, function, args):
     os.environ.update(LOOPBACK)
     torch.set_num_threads(1)
     store = dist.FileStore(f"{folder}/store", count)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=count, timeout=timedelta(seconds=120))
+    dist.init_process_group(
+        "gloo", store=store, rank=rank, world_size=count, timeout=timedelta(seconds=120)
+    )
     torch.save(function(*args), f"{folder}/{rank}")
     dist.barrier()
     dist.destroy_process_group()

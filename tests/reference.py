@@ -9,10 +9,20 @@ VOCAB = 101  # odd, so that tensor parallelism pads it
 
 
 def save_model(folder, family="llama", seed=0, **changes):
-    sizes = dict(hidden_size=64, intermediate_size=96, num_hidden_layers=4, num_attention_heads=4, head_dim=16)
-    sizes |= dict(num_key_value_heads=2, vocab_size=VOCAB, initializer_range=0.1, max_position_embeddings=256)
+    sizes = dict(
+        hidden_size=64,
+        intermediate_size=96,
+        num_hidden_layers=4,
+        num_attention_heads=4,
+        head_dim=16,
+    )
+    sizes |= dict(
+        num_key_value_heads=2, vocab_size=VOCAB, initializer_range=0.1, max_position_embeddings=256
+    )
     if family == "qwen3_moe":
-        sizes |= dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32, norm_topk_prob=True)
+        sizes |= dict(
+            num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32, norm_topk_prob=True
+        )
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes | changes))
     for parameter in model.parameters():
@@ -29,7 +39,10 @@ def random_tree(seed, count=9, vocab=VOCAB, step=24):
     while len(samples) <= count:
         parent = rng.choice(samples)
         keep = rng.choice([len(parent), rng.randint(0, len(parent))])
-        samples.append(parent[:keep] + [rng.randrange(vocab) for _ in range(rng.choice([0, 1, step, step + 7]))])
+        samples.append(
+            parent[:keep]
+            + [rng.randrange(vocab) for _ in range(rng.choice([0, 1, step, step + 7]))]
+        )
     rng.shuffle(samples)
     return samples
 
@@ -61,7 +74,9 @@ def log_probs(model, ids, mask, response, temperature=1.0):
     for row in range(len(ids)):
         at = mask[row].nonzero()[:, 0]
         if len(at) > 1:
-            every = (model(ids[row, at][None]).logits[0, :-1].double() / temperature).log_softmax(-1)
+            every = (model(ids[row, at][None]).logits[0, :-1].double() / temperature).log_softmax(
+                -1
+            )
             out[0, row, at[1:]] = every.gather(1, ids[row, at[1:], None])[:, 0].float()
             out[1, row, at[1:]] = -(every.exp() * every).sum(-1).float()
     return out * response
@@ -92,13 +107,18 @@ def update(folder, ids, mask, response, temperature=1.0):
 
 
 def relative(actual, expected):
-    return float((actual.detach().cpu().float() - expected).norm() / expected.norm().clamp(min=1e-20))
+    return float(
+        (actual.detach().cpu().float() - expected).norm() / expected.norm().clamp(min=1e-20)
+    )
 
 
 def assert_same_gradients(actual, expected, tolerance=1e-5):
     assert actual.keys() == expected.keys()
     for name in expected:
-        assert relative(actual[name], expected[name]) < tolerance, (name, relative(actual[name], expected[name]))
+        assert relative(actual[name], expected[name]) < tolerance, (
+            name,
+            relative(actual[name], expected[name]),
+        )
 
 
 def router_loss(folder, ids, mask):

@@ -17,7 +17,9 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-@pytest.mark.parametrize(("name", "expected"), [("round_trip", "[0, 3, 5, 128]"), ("actor_update", "gradient norm")])
+@pytest.mark.parametrize(
+    ("name", "expected"), [("round_trip", "[0, 3, 5, 128]"), ("actor_update", "gradient norm")]
+)
 def test_examples(name, expected, smol, capsys, monkeypatch):
     monkeypatch.setattr(sys, "argv", [name, str(smol)])
     runpy.run_path(str(ROOT / f"examples/{name}.py"), run_name="__main__")
@@ -47,7 +49,9 @@ def test_a_pages_code_runs(page, smol, tmp_path, monkeypatch):
 
 def test_the_docs_commands_compose_and_every_setting_is_listed():
     for page in PAGES:
-        for command in re.findall(r"^(?:\.venv/bin/)?rlpack train (.*)$", page.read_text().replace("\\\n", ""), re.M):
+        for command in re.findall(
+            r"^(?:\.venv/bin/)?rlpack train (.*)$", page.read_text().replace("\\\n", ""), re.M
+        ):
             config.load([word for word in command.split("#")[0].split() if "=" in word])
     listed = (ROOT / "docs/configuration.md").read_text()
     assert [key for key, _, _ in config.leaves(config.load()) if f"`{key}`" not in listed] == []

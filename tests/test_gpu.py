@@ -19,7 +19,9 @@ from tests.ops import test_attention, test_head, test_triton
 pytestmark = pytest.mark.gpu
 BATCH = ref.batch(ref.random_tree(1, step=60))
 ARGUMENTS = *BATCH, ref.token_loss, {"advantage": ref.advantages(BATCH[0])}
-needs_te = pytest.mark.skipif(not importlib.util.find_spec("transformer_engine"), reason="needs Transformer Engine")
+needs_te = pytest.mark.skipif(
+    not importlib.util.find_spec("transformer_engine"), reason="needs Transformer Engine"
+)
 
 
 def test_triton_kernels():
@@ -39,14 +41,27 @@ def test_log_prob_head():
     hidden, weight, labels, temperature, upstream = problem = test_head.problem(0)
     out = torch.stack(rlpack.token_log_probs(*(x.cuda() for x in problem[:4]), 53)).cpu()
     actual = out, *torch.autograd.grad((out * upstream).sum(), [hidden, weight])
-    assert max(map(ref.relative, actual, test_head.full_logits(hidden, weight, labels, temperature, upstream))) < 1e-5
+    assert (
+        max(
+            map(
+                ref.relative,
+                actual,
+                test_head.full_logits(hidden, weight, labels, temperature, upstream),
+            )
+        )
+        < 1e-5
+    )
 
 
 def test_a_chunk_of_more_than_two_billion_logits():
-    hidden, weight = (torch.randn(rows, 64, device="cuda", dtype=torch.bfloat16) for rows in (16384, 151936))
+    hidden, weight = (
+        torch.randn(rows, 64, device="cuda", dtype=torch.bfloat16) for rows in (16384, 151936)
+    )
     labels = torch.randint(151936, (16384,), device="cuda")
     whole = Head(chunks=rlpack.ChunkTable([1], [16384])).log_probs(hidden, weight, labels, 1.0)
-    torch.testing.assert_close(whole, Head().log_probs(hidden, weight, labels, 1.0), atol=0.3, rtol=0)
+    torch.testing.assert_close(
+        whole, Head().log_probs(hidden, weight, labels, 1.0), atol=0.3, rtol=0
+    )
 
 
 def error(folder, share=True, **options):
@@ -71,19 +86,30 @@ def error(folder, share=True, **options):
     ],
 )
 def test_the_torch_back_end(folders, family, options, tolerance):
-    assert error(folders(family, **test_fp8.WIDE), **dict(backend="torch", dtype=torch.bfloat16) | options) < tolerance
+    assert (
+        error(
+            folders(family, **test_fp8.WIDE),
+            **dict(backend="torch", dtype=torch.bfloat16) | options,
+        )
+        < tolerance
+    )
 
 
 @needs_te
 @pytest.mark.parametrize("recipe", [None, *CAPABILITY])
 @pytest.mark.parametrize(
-    ("family", "options"), [("qwen2", {}), ("qwen3_moe", dict(share=False)), ("qwen3", dict(layout="bshd"))]
+    ("family", "options"),
+    [("qwen2", {}), ("qwen3_moe", dict(share=False)), ("qwen3", dict(layout="bshd"))],
 )
 def test_transformer_engine(folders, family, options, recipe):
     if torch.cuda.get_device_capability() < CAPABILITY.get(recipe, (8, 0)):
         pytest.skip(f"this GPU lacks {recipe}")
-    folder = folders(family, **test_fp8.WIDE | (dict(moe_intermediate_size=128) if "moe" in family else {}))
-    assert error(folder, backend="te", fp8=recipe, dtype=torch.bfloat16, **options) < (0.6 if recipe else 0.1)
+    folder = folders(
+        family, **test_fp8.WIDE | (dict(moe_intermediate_size=128) if "moe" in family else {})
+    )
+    assert error(folder, backend="te", fp8=recipe, dtype=torch.bfloat16, **options) < (
+        0.6 if recipe else 0.1
+    )
 
 
 def test_nothing_waits_for_the_device_from_packing_to_loss(folders):

@@ -68,27 +68,37 @@ class PackedModel(nn.Module):
         mapping.load(self.chunks, weights, self.config.vocab_size)
 
     def export(
-        self, format: str | None = None, *, dtype: torch.dtype | None = None, bucket_bytes: int = export.BUCKET_BYTES
+        self,
+        format: str | None = None,
+        *,
+        dtype: torch.dtype | None = None,
+        bucket_bytes: int = export.BUCKET_BYTES,
     ) -> Iterator[export.Bucket]:
         """Stream copies of the weights under Hugging Face names. Every rank must iterate, and gets them all.
 
         `format` quantises the layers' matrices, and `dtype` casts the rest.
         """
-        return export.buckets(mapping.shards(self.chunks), self.config.vocab_size, format, dtype, bucket_bytes)
+        return export.buckets(
+            mapping.shards(self.chunks), self.config.vocab_size, format, dtype, bucket_bytes
+        )
 
     def save_pretrained(
         self, folder: str | Path, format: str | None = None, *, dtype: torch.dtype | None = None
     ) -> None:
         """Write a Hugging Face folder, with the tokenizer that came with the model. Every rank must call it."""
         dtype, folder = dtype or self.build.dtype, Path(folder)
-        buckets = self.export(format and hub.weight_format(format), dtype=dtype, bucket_bytes=hub.FILE_BYTES)
+        buckets = self.export(
+            format and hub.weight_format(format), dtype=dtype, bucket_bytes=hub.FILE_BYTES
+        )
         failure: list[OSError | None] = [None]
         if dist.get_rank() == 0:
             try:
                 hub.save(folder, buckets, self.config, dtype, format, self.folder)
             except OSError as error:
                 failure[0] = error
-        deque(buckets, maxlen=0)  # the other ranks, and the first if it failed, still join every collective
+        deque(
+            buckets, maxlen=0
+        )  # the other ranks, and the first if it failed, still join every collective
         dist.broadcast_object_list(failure)
         if failure[0] is not None:
             raise failure[0]
@@ -96,8 +106,12 @@ class PackedModel(nn.Module):
     def gradients(self) -> dict[str, Tensor]:
         """Gradients under Hugging Face names, not reduced over ranks: for that, see `Optimizer.gradients`."""
         pick = lambda p: getattr(p, "main_grad", torch.zeros_like(p) if p.grad is None else p.grad)  # noqa: E731
-        whole = export.buckets(mapping.shards(self.chunks, pick), self.config.vocab_size, check_finite=False)
-        return {name: cast(Tensor, gradient) for bucket in whole for name, gradient in bucket.items()}
+        whole = export.buckets(
+            mapping.shards(self.chunks, pick), self.config.vocab_size, check_finite=False
+        )
+        return {
+            name: cast(Tensor, gradient) for bucket in whole for name, gradient in bucket.items()
+        }
 
     def router_counts(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         """[layers, experts]: how often each expert is chosen by the batch's real tokens."""
@@ -112,7 +126,9 @@ class PackedModel(nn.Module):
         dist.all_reduce(counts)
         return counts
 
-    def _score(self, hidden: Tensor, weight: Tensor, micro: MicroBatch, loss_fn: TokenLoss | None) -> Scores:
+    def _score(
+        self, hidden: Tensor, weight: Tensor, micro: MicroBatch, loss_fn: TokenLoss | None
+    ) -> Scores:
         raise NotImplementedError
 
     def _run(
@@ -128,10 +144,15 @@ class PackedModel(nn.Module):
         parallel, device = self.build.parallel, current_device()
         batch = Batch(input_ids, attention_mask, self.packing, self.config.vocab_size)
         request = Request.of(batch.ragged, response_mask, temperature, fields)
-        self.last_plan = plan = batch.plan(mpu.get_data_parallel_world_size(), parallel.pp if parallel.vpp > 1 else 1)
+        self.last_plan = plan = batch.plan(
+            mpu.get_data_parallel_world_size(), parallel.pp if parallel.vpp > 1 else 1
+        )
         mine = plan.ranks[mpu.get_data_parallel_rank()]
         tokens, values = [np.zeros(0, np.int64)], [torch.zeros(self.outputs, 0, device=device)]
-        loss, uncounted = torch.zeros((), device=device), torch.zeros((), dtype=torch.int, device=device)
+        loss, uncounted = (
+            torch.zeros((), device=device),
+            torch.zeros((), dtype=torch.int, device=device),
+        )
 
         def step(micro_batches: Iterator[MicroBatch], model: nn.Module) -> tuple[Tensor, Any]:
             micro = next(micro_batches)
@@ -147,10 +168,15 @@ class PackedModel(nn.Module):
             return output, lambda output: (output, uncounted, {})
 
         cp_rank = mpu.get_context_parallel_rank()
-        with torch.set_grad_enabled(loss_fn is not None or (torch.is_grad_enabled() and parallel.pp == 1)):
+        with torch.set_grad_enabled(
+            loss_fn is not None or (torch.is_grad_enabled() and parallel.pp == 1)
+        ):
             iterators = [batch.micro_batches(mine, request, device, cp_rank) for _ in self.wrapped]
             run_schedule(self.wrapped, step, iterators, len(mine), forward_only=loss_fn is None)
-        groups = mpu.get_data_parallel_group(with_context_parallel=True), mpu.get_pipeline_model_parallel_group()
+        groups = (
+            mpu.get_data_parallel_group(with_context_parallel=True),
+            mpu.get_pipeline_model_parallel_group(),
+        )
         for group in groups:
             if loss_fn is not None and group.size() > 1:
                 dist.all_reduce(loss, group=group)
@@ -199,12 +225,16 @@ class Actor(PackedModel):
             assert self.routers is not None
             self.routers.slopes = self.routers.slopes_for(counts, router_loss)
         try:
-            return Loss(*self._run(input_ids, attention_mask, response_mask, temperature, loss_fn, fields))
+            return Loss(
+                *self._run(input_ids, attention_mask, response_mask, temperature, loss_fn, fields)
+            )
         finally:
             if self.routers:
                 self.routers.slopes = None
 
-    def _score(self, hidden: Tensor, weight: Tensor, micro: MicroBatch, loss_fn: TokenLoss | None) -> Scores:
+    def _score(
+        self, hidden: Tensor, weight: Tensor, micro: MicroBatch, loss_fn: TokenLoss | None
+    ) -> Scores:
         group = mpu.get_tensor_model_parallel_group()
         head = Head(vocab_size=self.config.vocab_size, group=group, chunks=self.build.head_chunks)
         return score_tokens(hidden, weight, micro.packed, micro.request, head, loss_fn)
@@ -216,7 +246,10 @@ class Critic(PackedModel):
     outputs = 1
 
     def values(
-        self, input_ids: Tensor, attention_mask: Tensor | None = None, response_mask: Tensor | None = None
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        response_mask: Tensor | None = None,
     ) -> Tensor:
         """Entry t is the value of the state before token t, and 0 outside `response_mask`."""
         return self._run(input_ids, attention_mask, response_mask)[1]
@@ -235,5 +268,7 @@ class Critic(PackedModel):
         loss, values = self._run(input_ids, attention_mask, response_mask, 1.0, loss_fn, fields)
         return loss, values
 
-    def _score(self, hidden: Tensor, weight: Tensor, micro: MicroBatch, loss_fn: TokenLoss | None) -> Scores:
+    def _score(
+        self, hidden: Tensor, weight: Tensor, micro: MicroBatch, loss_fn: TokenLoss | None
+    ) -> Scores:
         return score_values(hidden, weight, micro.packed, micro.request, loss_fn)

@@ -9,7 +9,10 @@ from megatron.core import tensor_parallel
 from megatron.core.fusions.fused_bias_swiglu import bias_swiglu_impl
 from megatron.core.models.gpt import gpt_layer_specs
 from megatron.core.transformer.mlp import MLP
-from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
+from megatron.core.transformer.transformer_block import (
+    TransformerBlockSubmodules,
+    get_num_layers_to_build,
+)
 from torch import Tensor, nn
 
 from rlpack.actor.attention import RunAttention
@@ -25,15 +28,22 @@ def te_settings(fp8: str | None, experts: bool) -> dict[str, Any]:
     if fp8 == "nvfp4":
         return settings | {"fp4": "e2m1", "fp4_recipe": fp8}
     if fp8:  # with one scale for a whole tensor, gradients need E5M2's range
-        settings |= {"fp8": "hybrid" if fp8 in ("delayed", "tensorwise") else "e4m3", "fp8_recipe": fp8}
-    return settings | ({"fp8_amax_history_len": 1024, "fp8_amax_compute_algo": "max"} if fp8 == "delayed" else {})
+        settings |= {
+            "fp8": "hybrid" if fp8 in ("delayed", "tensorwise") else "e4m3",
+            "fp8_recipe": fp8,
+        }
+    return settings | (
+        {"fp8_amax_history_len": 1024, "fp8_amax_compute_algo": "max"} if fp8 == "delayed" else {}
+    )
 
 
 def layers(config: Any, build: Build, vp_stage: int | None) -> Any:
     experts = config.num_moe_experts
     if build.uses_te:
         return gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(
-            num_experts=experts, moe_grouped_gemm=config.moe_grouped_gemm, qk_layernorm=config.qk_layernorm
+            num_experts=experts,
+            moe_grouped_gemm=config.moe_grouped_gemm,
+            qk_layernorm=config.qk_layernorm,
         )
     spec = gpt_layer_specs.get_gpt_layer_local_spec(num_experts=experts, normalization="RMSNorm")
     layer, attention = spec.submodules, spec.submodules.self_attention.submodules
@@ -54,7 +64,9 @@ def install_kernels(chunks: list[Any], build: Build) -> None:
     for module in (module for gpt in chunks for module in gpt.decoder.modules()):
         if isinstance(module, MLP):
             module.activation_func = partial(swiglu, fused=fused)
-        if build.fp8 and isinstance(module, tensor_parallel.ColumnParallelLinear | tensor_parallel.RowParallelLinear):
+        if build.fp8 and isinstance(
+            module, tensor_parallel.ColumnParallelLinear | tensor_parallel.RowParallelLinear
+        ):
             module._forward_impl = partial(_fp8_product, module.tp_group, module.is_expert)
 
 
@@ -63,19 +75,25 @@ class RMSNorm(nn.Module):
         super().__init__()
         self.eps = eps
         self.weight = nn.Parameter(torch.ones(hidden_size, dtype=config.params_dtype))
-        vars(self.weight)["sequence_parallel"] = config.sequence_parallel  # Megatron then sums its gradient over tp
+        vars(self.weight)["sequence_parallel"] = (
+            config.sequence_parallel
+        )  # Megatron then sums its gradient over tp
 
     def forward(self, x: Tensor) -> Tensor:
         return rms_norm(x, self.weight, self.eps)
 
 
-def _fp8_product(group: Any, expert: bool, *, input: Tensor, weight: Tensor, bias: Tensor | None, **how: Any) -> Tensor:
+def _fp8_product(
+    group: Any, expert: bool, *, input: Tensor, weight: Tensor, bias: Tensor | None, **how: Any
+) -> Tensor:
     if how["sequence_parallel"]:
         input = tensor_parallel.gather_from_sequence_parallel_region(input, group=group)
     elif how["allreduce_dgrad"]:
         input = tensor_parallel.copy_to_tensor_model_parallel_region(input, group=group)
     if expert:  # no packing can align the tokens that a router sends to an expert
-        out = fp8_linear(F.pad(input, (0, 0, 0, -len(input) % BLOCK if len(input) else BLOCK)), weight)[: len(input)]
+        out = fp8_linear(
+            F.pad(input, (0, 0, 0, -len(input) % BLOCK if len(input) else BLOCK)), weight
+        )[: len(input)]
     else:
         out = fp8_linear(input, weight)
     return out if bias is None else out + bias

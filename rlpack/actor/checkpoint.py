@@ -23,10 +23,14 @@ class _InProcess(strategy.TorchDistSaveShardedStrategy):
     def save(self, sharded: dict[str, Any], folder: Path) -> None:
         by_key = strategy._replace_state_dict_keys_with_sharded_keys(sharded, True)[0]
         planner = strategy.MCoreSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
-        dcp.save(strategy.mcore_to_pyt_state_dict(by_key, False), checkpoint_id=folder, planner=planner)
+        dcp.save(
+            strategy.mcore_to_pyt_state_dict(by_key, False), checkpoint_id=folder, planner=planner
+        )
 
 
-def _sharded(model: PackedModel, optimizer: Optimizer | None, loading: bool) -> tuple[dict[str, Any], list[Any]]:
+def _sharded(
+    model: PackedModel, optimizer: Optimizer | None, loading: bool
+) -> tuple[dict[str, Any], list[Any]]:
     """What is stored, and the whole state of each of the optimizer's parts.
 
     Experts get a part of their own only under expert parallelism, so moments are stored by
@@ -34,15 +38,23 @@ def _sharded(model: PackedModel, optimizer: Optimizer | None, loading: bool) -> 
     """
     group = mpu.get_data_parallel_group(with_context_parallel=True)
     metadata = {"distrib_optim_sharding_type": "fully_reshardable", "dp_cp_group": group}
-    state = {f"model{i}": chunk.sharded_state_dict(metadata=metadata) for i, chunk in enumerate(model.chunks)}
+    state = {
+        f"model{i}": chunk.sharded_state_dict(metadata=metadata)
+        for i, chunk in enumerate(model.chunks)
+    }
     for chunk in state.values():  # FP8 scaling history is rebuilt as training goes on
         for name in [name for name in chunk if name.endswith("_extra_state")]:
             del chunk[name]
-    parts = [_part_state(part, state, loading, metadata) for part in (optimizer.parts if optimizer else ())]
+    parts = [
+        _part_state(part, state, loading, metadata)
+        for part in (optimizer.parts if optimizer else ())
+    ]
     return state | {f"moments{i}": part.pop("param_state") for i, part in enumerate(parts)}, parts
 
 
-def _part_state(part: Any, model_state: dict[str, Any], loading: bool, metadata: dict[str, Any]) -> dict[str, Any]:
+def _part_state(
+    part: Any, model_state: dict[str, Any], loading: bool, metadata: dict[str, Any]
+) -> dict[str, Any]:
     """Megatron drops the padding between buckets, yet indexes as if it were there. So declare that there is none."""
     with contextlib.ExitStack() as stack:
         for buffer in part.buffers:
@@ -76,7 +88,11 @@ def load(folder: Path, model: PackedModel, optimizer: Optimizer | None = None) -
 
 def _set_moments(part: Any, parameter: Any, tensors: dict[str, Any]) -> None:
     """megatron-core 0.16 looks for the step counter of torch's AdamW among the moments."""
-    counter = {name: value for name, value in next(iter(part.optimizer.state.values())).items() if name == "step"}
+    counter = {
+        name: value
+        for name, value in next(iter(part.optimizer.state.values())).items()
+        if name == "step"
+    }
     type(part)._set_main_param_and_optimizer_states(part, parameter, counter | tensors)
 
 

@@ -55,7 +55,9 @@ def _to_host(x: Any, as_numpy: bool = False, **_: Any) -> Any:
     return x.numpy() if as_numpy and torch.is_tensor(x) else x
 
 
-def _all_gather(parts: list[torch.Tensor], own: torch.Tensor, group: Any = None, **options: Any) -> Any:
+def _all_gather(
+    parts: list[torch.Tensor], own: torch.Tensor, group: Any = None, **options: Any
+) -> Any:
     """Experts under tensor parallelism gather unequal parts, which NCCL takes and gloo does not."""
     if all(part.shape == own.shape for part in parts):
         return dist.all_gather(parts, own, group, **options)
@@ -79,7 +81,10 @@ _TORCH = _copy(
     ),
     distributed=_copy(dist, all_gather=_all_gather),
     norm=lambda x: x.square().sum().sqrt(),  # the CPU's own norm loses digits on a large gradient
-    **{name: _on_cpu(getattr(torch, name)) for name in ("tensor", "zeros", "ones", "empty", "empty_like", "full")},
+    **{
+        name: _on_cpu(getattr(torch, name))
+        for name in ("tensor", "zeros", "ones", "empty", "empty_like", "full")
+    },
 )
 
 

@@ -42,7 +42,10 @@ class _Entry:
 
     @property
     def whole(self) -> list[int]:
-        return [size * len(self.owners) if axis == self.axis else size for axis, size in enumerate(self.shape)]
+        return [
+            size * len(self.owners) if axis == self.axis else size
+            for axis, size in enumerate(self.shape)
+        ]
 
 
 def _held_in_fp8(shard: Shard) -> Quantized | None:
@@ -51,21 +54,32 @@ def _held_in_fp8(shard: Shard) -> Quantized | None:
         return None
     held: Any = shard.parameter
     rows, columns = (-(-size // BLOCK) for size in held.shape)
-    return Quantized("fp8_block", held._rowwise_data.view(E4M3), held._rowwise_scale_inv[:rows, :columns])
+    return Quantized(
+        "fp8_block", held._rowwise_data.view(E4M3), held._rowwise_scale_inv[:rows, :columns]
+    )
 
 
 def _plain(shard: Shard) -> Tensor:
     held = _held_in_fp8(shard)
-    return (shard if held is None else shard._replace(fused=held.dequantize(shard.fused.dtype))).view
+    return (
+        shard if held is None else shard._replace(fused=held.dequantize(shard.fused.dtype))
+    ).view
 
 
 def _quantized(shard: Shard, format: str, amax: float) -> list[Tensor]:
     """The shard's data and scales as [groups, rows, ...]."""
     held, group = _held_in_fp8(shard), len(shard.fused) // shard.groups
     edges = (shard.rows.start, shard.rows.stop, group)
-    if held and format == held.format and (shard.shape[0] == len(held.data) or not any(x % BLOCK for x in edges)):
+    if (
+        held
+        and format == held.format
+        and (shard.shape[0] == len(held.data) or not any(x % BLOCK for x in edges))
+    ):
         blocks = slice(shard.rows.start // BLOCK, -(-shard.rows.stop // BLOCK))
-        return [shard._replace(fused=held.data).view, shard._replace(fused=held.scale, rows=blocks).view]
+        return [
+            shard._replace(fused=held.data).view,
+            shard._replace(fused=held.scale, rows=blocks).view,
+        ]
     made = formats.quantize(_plain(shard).flatten(0, 1), format, name=shard.name, amax=amax)
     return [made.data[None], made.scale[None]]
 
@@ -119,7 +133,10 @@ def _gather(
     name: str, entry: _Entry, shard: Shard | None, format: str | None, dtype: torch.dtype | None
 ) -> Tensor | Quantized:
     shard = shard if dist.get_rank() in entry.owners.values() else None
-    if format and (len(entry.owners) == 1 or entry.shape[entry.axis] % formats.FORMATS[format].block[entry.axis] == 0):
+    if format and (
+        len(entry.owners) == 1
+        or entry.shape[entry.axis] % formats.FORMATS[format].block[entry.axis] == 0
+    ):
         out = formats.skeleton(entry.whole, format, current_device(), name)
         parts = _quantized(shard, format, entry.amax) if shard else [None, None]
         _fill(out.data, entry, parts[0])
@@ -127,7 +144,9 @@ def _gather(
         if out.global_scale is not None:
             out.global_scale.copy_(formats.nvfp4_global_scale(entry.amax))
         return out
-    whole = torch.empty(entry.whole, dtype=entry.dtype if format else dtype or entry.dtype, device=current_device())
+    whole = torch.empty(
+        entry.whole, dtype=entry.dtype if format else dtype or entry.dtype, device=current_device()
+    )
     _fill(whole, entry, _plain(shard) if shard else None)
     return formats.quantize(whole, format, name=name, amax=entry.amax) if format else whole
 
@@ -151,12 +170,22 @@ def buckets(
     chosen = {name: format if is_quantized(name) else None for name in entries}
     for name, entry in entries.items():
         if format and chosen[name]:
-            formats.skeleton(entry.whole, format, "meta", name)  # refuses a shape that the format cannot hold
+            formats.skeleton(
+                entry.whole, format, "meta", name
+            )  # refuses a shape that the format cannot hold
     for name, entry in entries.items():
-        if bucket and held + 2 * torch.Size(entry.whole).numel() * entry.dtype.itemsize > bucket_bytes // 2:
+        if (
+            bucket
+            and held + 2 * torch.Size(entry.whole).numel() * entry.dtype.itemsize
+            > bucket_bytes // 2
+        ):
             yield bucket
             bucket, held = Bucket(), 0
         tensor = _gather(name, entry, own.get(name), chosen[name], dtype)
-        bucket[name] = tensor[:vocab_size] if isinstance(tensor, Tensor) and name in (EMBEDDING, LM_HEAD) else tensor
+        bucket[name] = (
+            tensor[:vocab_size]
+            if isinstance(tensor, Tensor) and name in (EMBEDDING, LM_HEAD)
+            else tensor
+        )
         held += tensor.nbytes
     yield bucket

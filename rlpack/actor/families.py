@@ -9,7 +9,12 @@ from rlpack.actor.parallel import Parallel
 from rlpack.ops.layers import Rope
 
 FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe")
-ROPE_TYPES = ("default", "linear", "llama3", "yarn")  # the others change with a batch's longest sample
+ROPE_TYPES = (
+    "default",
+    "linear",
+    "llama3",
+    "yarn",
+)  # the others change with a batch's longest sample
 ONLY = {  # config field: the one value that is implemented
     "hidden_act": "silu",
     "attention_bias": False,
@@ -33,7 +38,9 @@ def model_folder(name_or_folder: str | Path, weights: bool = True) -> Path:
     try:
         return Path(snapshot_download(str(name_or_folder), allow_patterns=patterns))
     except (OSError, ValueError) as error:
-        raise ValueError(f"{str(name_or_folder)!r} is neither a folder nor a model on the hub: {error}") from error
+        raise ValueError(
+            f"{str(name_or_folder)!r} is neither a folder nor a model on the hub: {error}"
+        ) from error
 
 
 def read_config(folder: Path) -> Any:
@@ -55,27 +62,39 @@ def expert_count(config: Any) -> int:
 def check_config(config: Any, parallel: Parallel = Parallel()) -> None:
     """Refuse, by name, a feature that is not implemented or a layout that the model cannot take."""
     if config.model_type not in FAMILIES:
-        raise ValueError(f"model_type={config.model_type!r} is not implemented; rlpack has {', '.join(FAMILIES)}")
+        raise ValueError(
+            f"model_type={config.model_type!r} is not implemented; rlpack has {', '.join(FAMILIES)}"
+        )
     for name, only in ONLY.items():
         if (value := getattr(config, name, only)) != only:
             raise ValueError(f"the model's {name}={value!r} is not implemented, only {only!r}")
     if other := set(getattr(config, "layer_types", None) or ()) - {"full_attention"}:
         raise ValueError(f"the model's layer_types {sorted(other)} are not implemented")
     if (kind := config.rope_parameters["rope_type"]) not in ROPE_TYPES:
-        raise ValueError(f"the model's rope_type={kind!r} is not implemented; rlpack has {', '.join(ROPE_TYPES)}")
+        raise ValueError(
+            f"the model's rope_type={kind!r} is not implemented; rlpack has {', '.join(ROPE_TYPES)}"
+        )
     if (part := config.rope_parameters.get("partial_rotary_factor", 1)) != 1:
         raise ValueError(f"the model's partial_rotary_factor={part} is not implemented")
 
     experts = expert_count(config)
     ffn = "moe_intermediate_size" if experts else "intermediate_size"
-    splits = [(name, "tp", parallel.tp) for name in ("num_attention_heads", "num_key_value_heads", ffn)]
-    splits += [("num_hidden_layers", "pp * vpp" if parallel.vpp > 1 else "pp", parallel.pp * parallel.vpp)]
+    splits = [
+        (name, "tp", parallel.tp) for name in ("num_attention_heads", "num_key_value_heads", ffn)
+    ]
+    splits += [
+        ("num_hidden_layers", "pp * vpp" if parallel.vpp > 1 else "pp", parallel.pp * parallel.vpp)
+    ]
     splits += [("num_experts", "ep", parallel.ep)] * bool(experts)
     for name, axis, ways in splits:
         if getattr(config, name) % ways:
-            raise ValueError(f"{axis}={ways} does not divide the model's {name}={getattr(config, name)}")
+            raise ValueError(
+                f"{axis}={ways} does not divide the model's {name}={getattr(config, name)}"
+            )
     if parallel.ep > 1 and not experts:
-        raise ValueError(f"ep={parallel.ep} needs a mixture of experts, but {config.model_type} is dense")
+        raise ValueError(
+            f"ep={parallel.ep} needs a mixture of experts, but {config.model_type} is dense"
+        )
     if experts and parallel.tp > 1 and not parallel.sequence_parallel:
         raise ValueError("a mixture of experts needs sequence_parallel when tp > 1")
 
@@ -86,4 +105,6 @@ def rope(config: Any) -> Rope:
     if (kind := config.rope_parameters["rope_type"]) != "default":
         return Rope(*ROPE_INIT_FUNCTIONS[kind](config))
     dim = head_dim(config)
-    return Rope(1.0 / config.rope_parameters["rope_theta"] ** (torch.arange(0, dim, 2).float() / dim))
+    return Rope(
+        1.0 / config.rope_parameters["rope_theta"] ** (torch.arange(0, dim, 2).float() / dim)
+    )

@@ -23,7 +23,9 @@ from rlpack.ops.scoring import TokenLoss, score_tokens, spread
 from rlpack.packing.batch import Request, check_ids
 from rlpack.packing.packed import Packed
 
-vars(moe_utils).setdefault("te_general_gemm", None)  # 0.16 reads it, but defines it only with Transformer Engine
+vars(moe_utils).setdefault(
+    "te_general_gemm", None
+)  # 0.16 reads it, but defines it only with Transformer Engine
 
 # Config fields, and the values under which rlpack's head, its attention, and a shared prefix are exact.
 HEAD_NEEDS: dict[str, tuple[Any, ...]] = {
@@ -43,7 +45,10 @@ ATTENTION_NEEDS: dict[str, tuple[Any, ...]] = {
     "fused_single_qkv_rope": (False,),
     "cuda_graph_impl": ("none",),
 }
-SHARING_NEEDS: dict[str, tuple[Any, ...]] = {"moe_expert_capacity_factor": (None,), "moe_input_jitter_eps": (None,)}
+SHARING_NEEDS: dict[str, tuple[Any, ...]] = {
+    "moe_expert_capacity_factor": (None,),
+    "moe_input_jitter_eps": (None,),
+}
 SHARING_NEEDS_IN_TRAINING: dict[str, tuple[Any, ...]] = {
     "hidden_dropout": (0,),
     "moe_z_loss_coeff": (None, 0),
@@ -64,7 +69,9 @@ def unwrap(model: Any) -> Any:
 
 
 def _unmet(config: Any, needs: Mapping[str, tuple[Any, ...]]) -> str | None:
-    wrong = (name for name, allowed in needs.items() if getattr(config, name, allowed[0]) not in allowed)
+    wrong = (
+        name for name, allowed in needs.items() if getattr(config, name, allowed[0]) not in allowed
+    )
     return next((f"{name}={getattr(config, name)!r}" for name in wrong), None)
 
 
@@ -72,7 +79,9 @@ def head_obstacle(gpt: Any) -> str | None:
     """The setting, if any, that keeps rlpack's head from this model."""
     layer = gpt.output_layer if gpt.post_process else None
     plain = type(layer).forward is tensor_parallel.ColumnParallelLinear.forward if layer else True
-    if layer and not isinstance(layer, nn.Linear) and (not plain or layer.bias is not None):  # nn.Linear: a critic
+    if (
+        layer and not isinstance(layer, nn.Linear) and (not plain or layer.bias is not None)
+    ):  # nn.Linear: a critic
         return f"an output_layer of type {type(layer).__name__} that is not a plain matrix"
     return _unmet(gpt.config, HEAD_NEEDS)
 
@@ -80,7 +89,10 @@ def head_obstacle(gpt: Any) -> str | None:
 def _attention_obstacle(gpt: Any) -> str | None:
     if gpt.position_embedding_type not in ("none", "rope", "learned_absolute"):
         return f"position_embedding_type={gpt.position_embedding_type!r}"
-    if gpt.position_embedding_type == "rope" and type(gpt.rotary_pos_emb).__name__ != "RotaryEmbedding":
+    if (
+        gpt.position_embedding_type == "rope"
+        and type(gpt.rotary_pos_emb).__name__ != "RotaryEmbedding"
+    ):
         return f"rotary_pos_emb of type {type(gpt.rotary_pos_emb).__name__}"
     for layer in gpt.decoder.layers:
         block = getattr(layer, "self_attention", layer)
@@ -89,7 +101,9 @@ def _attention_obstacle(gpt: Any) -> str | None:
             return f"attention of type {type(core).__name__}"
         if block.attn_mask_type not in (AttnMaskType.causal, AttnMaskType.padding_causal):
             return f"attn_mask_type={block.attn_mask_type.name}"
-    return _unmet(gpt.config, ATTENTION_NEEDS | ({"attention_dropout": (0,)} if gpt.training else {}))
+    return _unmet(
+        gpt.config, ATTENTION_NEEDS | ({"attention_dropout": (0,)} if gpt.training else {})
+    )
 
 
 def sharing_obstacle(gpt: Any) -> str | None:
@@ -109,14 +123,22 @@ def _takes_over(gpt: Any, packed: Packed) -> bool:
     if why := head_obstacle(gpt):
         raise ValueError(f"rlpack's forward does not implement {why}")
     if (packed.cp_rank, packed.index.cp) != ((cp := gpt.pg_collection.cp).rank(), cp.size()):
-        raise ValueError(f"packed as cp_rank {packed.cp_rank} of {packed.index.cp}, but is {cp.rank()} of {cp.size()}")
+        raise ValueError(
+            f"packed as cp_rank {packed.cp_rank} of {packed.index.cp}, but is {cp.rank()} of {cp.size()}"
+        )
     if config.sequence_parallel and packed.shape[1] % config.tensor_model_parallel_size:
         raise ValueError(
             f"a width of {packed.shape[1]} does not split over tp: pack with sequence_parallel=True and tp"
         )
     if packed.shared and (why := sharing_obstacle(gpt)):
-        raise ValueError(f"cannot share prefixes on a model with {why}: pack with share_prefix=False")
-    cores = [type(module) for module in gpt.modules() if isinstance(module, RunAttention | DotProductAttention)]
+        raise ValueError(
+            f"cannot share prefixes on a model with {why}: pack with share_prefix=False"
+        )
+    cores = [
+        type(module)
+        for module in gpt.modules()
+        if isinstance(module, RunAttention | DotProductAttention)
+    ]
     if cores and (why := _attention_obstacle(gpt)):
         if RunAttention in cores or packed.layout == "thd":
             raise ValueError(f"rlpack's attention does not implement {why}")
@@ -128,7 +150,10 @@ def _rope(gpt: Any) -> Rope | None:
     if gpt.position_embedding_type != "rope":
         return getattr(gpt.config, "rlpack_rope", None)
     stock = gpt.rotary_pos_emb
-    return Rope(stock.inv_freq / (stock.seq_len_interpolation_factor or 1), interleaved=stock.rotary_interleaved)
+    return Rope(
+        stock.inv_freq / (stock.seq_len_interpolation_factor or 1),
+        interleaved=stock.rotary_interleaved,
+    )
 
 
 def run_packed(model: nn.Module, packed: Packed) -> Tensor:
@@ -155,25 +180,35 @@ def hidden_states(model: nn.Module, packed: Packed) -> tuple[Tensor, Tensor | No
         found.append((hidden, gpt.output_layer.weight if weight is None else weight))
         return hidden[..., :0], None
 
-    with replaced(gpt.output_layer, "forward", capture):  # the layer's hooks still run, and gather its weight
+    with replaced(
+        gpt.output_layer, "forward", capture
+    ):  # the layer's hooks still run, and gather its weight
         run_packed(model, packed)
     hidden, weight = found.pop()
     if gpt.config.sequence_parallel:
-        hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, False, group=gpt.pg_collection.tp)
+        hidden = tensor_parallel.gather_from_sequence_parallel_region(
+            hidden, False, group=gpt.pg_collection.tp
+        )
     return hidden.transpose(0, 1).flatten(0, 1), weight
 
 
 def _router_mask(gpt: Any, packed: Packed) -> Tensor:
     """Megatron cuts the mask for sequence parallelism on the first stage only."""
-    if gpt.config.moe_router_enable_expert_bias and tuple(map(int, megatron_version.split(".")[:2])) < (0, 20):
+    if gpt.config.moe_router_enable_expert_bias and tuple(
+        map(int, megatron_version.split(".")[:2])
+    ) < (0, 20):
         for router in (module for module in gpt.modules() if isinstance(module, TopKRouter)):
             router._apply_expert_bias = partial(_count_real_tokens, router)
     if gpt.pre_process or not gpt.config.sequence_parallel:
         return packed.padding_mask
-    return packed.padding_mask.chunk(gpt.pg_collection.tp.size(), 1)[gpt.pg_collection.tp.rank()].contiguous()
+    return packed.padding_mask.chunk(gpt.pg_collection.tp.size(), 1)[
+        gpt.pg_collection.tp.rank()
+    ].contiguous()
 
 
-def _count_real_tokens(router: Any, routing_map: Tensor, padding_mask: Tensor | None = None) -> None:
+def _count_real_tokens(
+    router: Any, routing_map: Tensor, padding_mask: Tensor | None = None
+) -> None:
     """Before 0.20, Megatron's expert bias broadcasts the padding mask along the wrong axis."""
     real = routing_map if padding_mask is None else routing_map & ~padding_mask[:, None]
     type(router)._apply_expert_bias(router, real)

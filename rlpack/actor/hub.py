@@ -19,7 +19,14 @@ from rlpack.ops.fp8_blocks import BLOCK, E4M3, scale_blocks, widen
 from rlpack.quant import Quantized, expand_scales, formats
 
 SINGLE, INDEX, FILE_BYTES = "model.safetensors", "model.safetensors.index.json", 4 * 2**30
-COMPANIONS = ("tokenizer*", "*_tokens*.json", "vocab.json", "merges.txt", "chat_template.*", "generation_config.json")
+COMPANIONS = (
+    "tokenizer*",
+    "*_tokens*.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.*",
+    "generation_config.json",
+)
 FP8_CT = "fp8_block_ct"
 """FP8 blocks in compressed-tensors' form, in which transformers also reads partial blocks on a CPU."""
 EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
@@ -45,8 +52,12 @@ class Checkpoint(Mapping[str, Tensor]):
         )
         if quantization and not (method in ("fp8", "compressed-tensors") and all_fp8):
             kind = quantization.get("format", method)
-            raise ValueError(f"the model's quantization_config ({kind}) is not implemented: only FP8 checkpoints load")
-        self.block = quantization.get("weight_block_size") or next((g.get("block_structure") for g in groups), None)
+            raise ValueError(
+                f"the model's quantization_config ({kind}) is not implemented: only FP8 checkpoints load"
+            )
+        self.block = quantization.get("weight_block_size") or next(
+            (g.get("block_structure") for g in groups), None
+        )
         names = [SINGLE]
         if not (folder / SINGLE).is_file():
             if not (folder / INDEX).is_file():
@@ -72,16 +83,31 @@ class Checkpoint(Mapping[str, Tensor]):
         return weight if half is None else weight.chunk(2)[half]
 
     def _dequantize(self, name: str, weight: Tensor, expert: Any) -> Tensor:
-        scale = next((self._read(key) for key in (f"{name}_scale_inv", f"{name}_scale") if key in self._files), None)
+        scale = next(
+            (
+                self._read(key)
+                for key in (f"{name}_scale_inv", f"{name}_scale")
+                if key in self._files
+            ),
+            None,
+        )
         if weight.dtype != E4M3 or scale is None:
-            raise ValueError(f"{name} is stored as {weight.dtype}, which needs to be E4M3 with a scale beside it")
+            raise ValueError(
+                f"{name} is stored as {weight.dtype}, which needs to be E4M3 with a scale beside it"
+            )
         if scale.dtype == torch.uint8:
             return Quantized("mxfp8", weight[expert], scale[expert]).dequantize()
         if self.block and scale.dim() == weight.dim():
-            if list(scale.shape[-2:]) != [-(-n // size) for n, size in zip(weight.shape[-2:], self.block, strict=True)]:
-                raise ValueError(f"scales of shape {tuple(scale.shape)} do not fit {name} in blocks of {self.block}")
+            if list(scale.shape[-2:]) != [
+                -(-n // size) for n, size in zip(weight.shape[-2:], self.block, strict=True)
+            ]:
+                raise ValueError(
+                    f"scales of shape {tuple(scale.shape)} do not fit {name} in blocks of {self.block}"
+                )
             return scale_blocks(widen(weight[expert]), scale[expert].float(), self.block)
-        return widen(weight[expert]).mul_(expand_scales(scale, weight.shape, name)[expert][..., None])
+        return widen(weight[expert]).mul_(
+            expand_scales(scale, weight.shape, name)[expert][..., None]
+        )
 
     def __contains__(self, name: object) -> bool:
         return name in self._files or (stacked(str(name)) or [None])[0] in self._files
@@ -101,13 +127,21 @@ def weight_format(format: str) -> str:
 def _stored(name: str, weight: Tensor | Quantized, format: str | None) -> dict[str, Tensor]:
     if isinstance(weight, Tensor):
         return {name: weight}
-    endings = {"fp8_block": ["", "_scale_inv"], FP8_CT: ["", "_scale"], "mxfp8": ["", "_scale"]}.get(format or "")
+    endings = {
+        "fp8_block": ["", "_scale_inv"],
+        FP8_CT: ["", "_scale"],
+        "mxfp8": ["", "_scale"],
+    }.get(format or "")
     endings = endings or ["_packed", "_scale", "_global_scale"]
     return {name + ending: tensor for ending, tensor in zip(endings, weight.tensors, strict=False)}
 
 
 def _quantization_config(config: Any, format: str) -> dict[str, Any]:
-    routers = [f"model.layers.{i}.mlp.gate" for i in range(config.num_hidden_layers) if expert_count(config)]
+    routers = [
+        f"model.layers.{i}.mlp.gate"
+        for i in range(config.num_hidden_layers)
+        if expert_count(config)
+    ]
     skipped = ["lm_head", *routers]
     if format == "fp8_block":
         fixed = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic"}
@@ -118,9 +152,13 @@ def _quantization_config(config: Any, format: str) -> dict[str, Any]:
         }
     return {
         "quant_method": "compressed-tensors",
-        "format": {FP8_CT: "float-quantized", "mxfp8": "mxfp8-quantized"}.get(format, f"{format}-pack-quantized"),
+        "format": {FP8_CT: "float-quantized", "mxfp8": "mxfp8-quantized"}.get(
+            format, f"{format}-pack-quantized"
+        ),
         "quantization_status": "compressed",
-        "config_groups": {"group_0": json.loads(formats.scheme(weight_format(format)).model_dump_json())},
+        "config_groups": {
+            "group_0": json.loads(formats.scheme(weight_format(format)).model_dump_json())
+        },
         "ignore": skipped,
     }
 
@@ -139,10 +177,14 @@ def save(
         staging, files, size = Path(temporary), dict[str, str](), 0
         for number, bucket in enumerate(buckets, 1):
             tensors = {
-                key: x.cpu() for name, weight in bucket.items() for key, x in _stored(name, weight, format).items()
+                key: x.cpu()
+                for name, weight in bucket.items()
+                for key, x in _stored(name, weight, format).items()
             }
             try:
-                save_file(tensors, staging / (file := f"model-{number:05}.safetensors"), {"format": "pt"})
+                save_file(
+                    tensors, staging / (file := f"model-{number:05}.safetensors"), {"format": "pt"}
+                )
             except SafetensorError as error:
                 raise OSError(f"cannot write to {folder}: {error}") from error
             files |= dict.fromkeys(tensors, file)
@@ -150,15 +192,24 @@ def save(
         if number == 1:
             (staging / file).rename(staging / SINGLE)
         else:
-            (staging / INDEX).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": files}, indent=2))
-        for companion in (path for pattern in COMPANIONS for path in source.glob(pattern)) if source else ():
+            (staging / INDEX).write_text(
+                json.dumps({"metadata": {"total_size": size}, "weight_map": files}, indent=2)
+            )
+        for companion in (
+            (path for pattern in COMPANIONS for path in source.glob(pattern)) if source else ()
+        ):
             shutil.copyfile(companion, staging / companion.name)
         config = copy.deepcopy(config)
         vars(config).pop("quantization_config", None)
         config.update(
-            {"dtype": dtype} | ({"quantization_config": _quantization_config(config, format)} if format else {})
+            {"dtype": dtype}
+            | ({"quantization_config": _quantization_config(config, format)} if format else {})
         )
         config.save_pretrained(staging)
-        stale = {*folder.glob(SINGLE), *folder.glob(INDEX), *folder.glob("model-[0-9]*.safetensors")}
+        stale = {
+            *folder.glob(SINGLE),
+            *folder.glob(INDEX),
+            *folder.glob("model-[0-9]*.safetensors"),
+        }
         for path in stale - {path.replace(folder / path.name) for path in list(staging.iterdir())}:
             path.unlink()

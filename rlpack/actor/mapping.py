@@ -58,7 +58,9 @@ def _value(parameter: nn.Parameter) -> Tensor:
     return parameter.detach()
 
 
-def shards(chunks: Sequence[Any], pick: Callable[[nn.Parameter], Tensor] = _value) -> Iterator[Shard]:
+def shards(
+    chunks: Sequence[Any], pick: Callable[[nn.Parameter], Tensor] = _value
+) -> Iterator[Shard]:
     """Views of each parameter, or of the tensor of its shape that `pick` returns, such as its gradient."""
     for gpt in chunks:
         for name, parameter in gpt.named_parameters():
@@ -73,7 +75,10 @@ def shards(chunks: Sequence[Any], pick: Callable[[nn.Parameter], Tensor] = _valu
 def _fusion(config: Any, parts: int, rows: int) -> tuple[int, list[int]]:
     if parts < 3:
         return 1, [rows // parts] * parts
-    sizes = [config.kv_channels * heads for heads in (config.num_attention_heads // config.num_query_groups, 1, 1)]
+    sizes = [
+        config.kv_channels * heads
+        for heads in (config.num_attention_heads // config.num_query_groups, 1, 1)
+    ]
     return rows // sum(sizes), sizes
 
 
@@ -83,7 +88,11 @@ def _names(gpt: Any, name: str) -> tuple[list[str], int | None]:
     if name == "output_layer.weight" and isinstance(gpt.output_layer, nn.Linear):
         return [VALUE_HEAD], None
     if not name.startswith("decoder.layers."):
-        return [EMBEDDING if name.startswith("embedding.") or gpt.share_embeddings_and_output_weights else LM_HEAD], 0
+        return [
+            EMBEDDING
+            if name.startswith("embedding.") or gpt.share_embeddings_and_output_weights
+            else LM_HEAD
+        ], 0
     local, name = name.removeprefix("decoder.layers.").split(".", 1)
     layer, name, mlp = gpt.decoder.layers[int(local)], TE_NORMS.get(name, name), "mlp."
     if expert := EXPERT.fullmatch(name):
@@ -91,7 +100,9 @@ def _names(gpt: Any, name: str) -> tuple[list[str], int | None]:
         mlp = f"mlp.experts.{layer.mlp.local_expert_indices[int(expert[1] or expert[3])]}."
     module, kind = name.rsplit(".", 1)
     modules, axis = LAYER[module]
-    return [f"model.layers.{layer.layer_number - 1}.{m.replace('mlp.', mlp)}.{kind}" for m in modules], axis
+    return [
+        f"model.layers.{layer.layer_number - 1}.{m.replace('mlp.', mlp)}.{kind}" for m in modules
+    ], axis
 
 
 @torch.no_grad()
@@ -105,12 +116,20 @@ def load(chunks: Sequence[Any], weights: Mapping[str, Tensor], vocab_size: int) 
             raise ValueError(f"the checkpoint has no tensor {shard.name}")
         whole, expected = weights[shard.name], list(shard.shape)
         if shard.axis is not None:
-            expected[shard.axis] = vocab_size if shard.name in (EMBEDDING, LM_HEAD) else expected[shard.axis] * ways
+            expected[shard.axis] = (
+                vocab_size if shard.name in (EMBEDDING, LM_HEAD) else expected[shard.axis] * ways
+            )
         if list(whole.shape) != expected:
-            raise ValueError(f"{shard.name} has shape {list(whole.shape)}, but the config implies {expected}")
+            raise ValueError(
+                f"{shard.name} has shape {list(whole.shape)}, but the config implies {expected}"
+            )
         if shard.axis is not None:
             size = shard.shape[shard.axis]
-            whole = whole.movedim(shard.axis, 0)[rank * size : (rank + 1) * size].movedim(0, shard.axis)
+            whole = whole.movedim(shard.axis, 0)[rank * size : (rank + 1) * size].movedim(
+                0, shard.axis
+            )
         if len(whole) < shard.shape[0]:  # the vocabulary's padding
-            whole = torch.cat([whole, whole.new_zeros(shard.shape[0] - len(whole), *whole.shape[1:])])
+            whole = torch.cat(
+                [whole, whole.new_zeros(shard.shape[0] - len(whole), *whole.shape[1:])]
+            )
         shard.view.copy_(whole.reshape(shard.view.shape))

@@ -20,7 +20,11 @@ from rlpack.packing.spec import round_up
 
 def _transformer_config(hf: Any, build: Build) -> TransformerConfig:
     parallel, experts, on_gpu = build.parallel, families.expert_count(hf), torch.cuda.is_available()
-    options = backends.te_settings(build.fp8, bool(experts)) if build.uses_te else {"transformer_impl": "local"}
+    options = (
+        backends.te_settings(build.fp8, bool(experts))
+        if build.uses_te
+        else {"transformer_impl": "local"}
+    )
     if experts:
         options |= {
             "num_moe_experts": experts,
@@ -31,7 +35,11 @@ def _transformer_config(hf: Any, build: Build) -> TransformerConfig:
             "moe_router_dtype": "fp32",
         }
     if build.recompute:
-        options |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+        options |= {
+            "recompute_granularity": "full",
+            "recompute_method": "uniform",
+            "recompute_num_layers": 1,
+        }
     config = TransformerConfig(
         num_layers=hf.num_hidden_layers,
         hidden_size=hf.hidden_size,
@@ -61,7 +69,8 @@ def _transformer_config(hf: Any, build: Build) -> TransformerConfig:
         sequence_parallel=parallel.sequence_parallel,
         variable_seq_lengths=True,
         batch_p2p_comm=parallel.vpp == 1,
-        overlap_p2p_comm=parallel.vpp > 1,  # without it, two interleaved stages mix up their messages
+        overlap_p2p_comm=parallel.vpp
+        > 1,  # without it, two interleaved stages mix up their messages
         moe_token_dispatcher_type="alltoall",
         calculate_per_token_loss=True,  # gradients are summed over ranks and micro-batches, never averaged
         **options,
@@ -94,7 +103,9 @@ def build_chunks(hf: Any, build: Build, critic: bool = False) -> list[GPTModel]:
             nn.init.zeros_(gpt.output_layer.weight)
         chunks.append(gpt.to(current_device()))
     for shard in mapping.shards(chunks):
-        if shard.axis is not None:  # Megatron marks only what it initialises, and its gradient norm reads the mark
+        if (
+            shard.axis is not None
+        ):  # Megatron marks only what it initialises, and its gradient norm reads the mark
             vars(shard.parameter).update(tensor_model_parallel=True, partition_dim=shard.axis)
     if build.uses_te:
         for gpt in chunks:

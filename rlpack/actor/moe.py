@@ -25,14 +25,20 @@ def chunk_experts(chunks: Sequence[Any], table: ChunkTable) -> None:
         layer.mlp.experts.forward = partial(_chunked, layer.mlp.experts.forward, table)
 
 
-def _chunked(stock: Callable[..., Any], table: ChunkTable, rows: Tensor, counts: Tensor, probs: Tensor) -> Any:
+def _chunked(
+    stock: Callable[..., Any], table: ChunkTable, rows: Tensor, counts: Tensor, probs: Tensor
+) -> Any:
     """`rows` are sorted by expert, and `counts` says how many each has."""
     if (size := table(len(rows))) >= len(rows):
         return stock(rows, counts, probs)
     edges, outputs = torch.nn.functional.pad(counts.cumsum(0), (1, 0)), []
     for index, (part, weights) in enumerate(zip(rows.split(size), probs.split(size), strict=True)):
         inside = edges.clamp(index * size, (index + 1) * size).diff()
-        outputs.append(checkpoint(stock, part, inside, weights, use_reentrant=False, preserve_rng_state=False)[0])
+        outputs.append(
+            checkpoint(stock, part, inside, weights, use_reentrant=False, preserve_rng_state=False)[
+                0
+            ]
+        )
     return torch.cat(outputs), None
 
 
@@ -46,7 +52,9 @@ class RouterBalance:
         self._weights = torch.empty(0)
         for layer in (layer for chunk in chunks for layer in chunk.decoder.layers):
             layer.register_forward_pre_hook(self._enter_layer, with_kwargs=True)
-            layer.mlp.router.routing = partial(self._routing, layer.mlp.router.routing, layer.layer_number - 1)
+            layer.mlp.router.routing = partial(
+                self._routing, layer.mlp.router.routing, layer.layer_number - 1
+            )
 
     def zeros(self) -> Tensor:
         shape = (self.config.num_layers, self.config.num_moe_experts)
@@ -63,11 +71,15 @@ class RouterBalance:
             weights = kwargs["packed_seq_params"].rlpack.packed.multiplicity.T
             self._weights = weights.chunk(self.tp_group.size())[self.tp_group.rank()].reshape(-1, 1)
 
-    def _routing(self, stock: Callable[..., Any], layer: int, logits: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def _routing(
+        self, stock: Callable[..., Any], layer: int, logits: Tensor, *args: Any, **kwargs: Any
+    ) -> Any:
         probs, chosen = stock(logits, *args, **kwargs)
         if self.counts is not None:
             self.counts[layer] += (chosen * self._weights).sum(0)
         if self.slopes is not None and torch.is_grad_enabled():
-            loss = (logits.flatten(0, -2).float().softmax(-1) * self._weights).sum(0) @ self.slopes[layer]
+            loss = (logits.flatten(0, -2).float().softmax(-1) * self._weights).sum(0) @ self.slopes[
+                layer
+            ]
             probs = MoEAuxLossAutoScaler.apply(probs, loss)
         return probs, chosen

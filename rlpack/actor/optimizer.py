@@ -3,7 +3,11 @@
 import math
 
 import torch
-from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+from megatron.core.distributed import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    finalize_model_grads,
+)
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from torch import Tensor
 
@@ -27,8 +31,15 @@ class Optimizer:
         clip_grad: float = 1.0,
         betas: tuple[float, float] = (0.9, 0.999),
     ) -> None:
-        config, self.model, self.clip_grad, self._reduced = model.model.config, model, clip_grad, False
-        ddp = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True)
+        config, self.model, self.clip_grad, self._reduced = (
+            model.model.config,
+            model,
+            clip_grad,
+            False,
+        )
+        ddp = DistributedDataParallelConfig(
+            grad_reduce_in_fp32=True, use_distributed_optimizer=True
+        )
         settings = OptimizerConfig(
             lr=lr,
             min_lr=0.0,
@@ -43,7 +54,9 @@ class Optimizer:
         with cuda_calls():
             model.wrapped = [DistributedDataParallel(config, ddp, chunk) for chunk in model.chunks]
             self.megatron = get_megatron_optimizer(settings, model.wrapped)
-        self.parts = [part for part in self.megatron.chained_optimizers if not part.is_stub_optimizer]
+        self.parts = [
+            part for part in self.megatron.chained_optimizers if not part.is_stub_optimizer
+        ]
         self.count_from(0)
 
     def count_from(self, updates: int) -> None:
@@ -53,13 +66,18 @@ class Optimizer:
         once its state exists, and needs a counter of its own for each parameter.
         """
         self.updates = updates
-        for adam, group in ((part.optimizer, group) for part in self.parts for group in part.param_groups):
+        for adam, group in (
+            (part.optimizer, group) for part in self.parts for group in part.param_groups
+        ):
             if not isinstance(adam, torch.optim.AdamW):
                 group["step"] = updates
                 continue
             group["fused"] = True
             for p in group["params"]:
-                state = adam.state[p] or {"exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.zeros_like(p)}
+                state = adam.state[p] or {
+                    "exp_avg": torch.zeros_like(p),
+                    "exp_avg_sq": torch.zeros_like(p),
+                }
                 adam.state[p] = state | {"step": torch.tensor(float(updates), device=p.device)}
 
     def zero_grad(self) -> None:
@@ -76,7 +94,9 @@ class Optimizer:
     def _reduce(self, whole: bool) -> None:
         if not self._reduced:
             finalize_model_grads(
-                self.model.wrapped, pg_collection=self.model.model.pg_collection, force_all_reduce=whole
+                self.model.wrapped,
+                pg_collection=self.model.model.pg_collection,
+                force_all_reduce=whole,
             )
         self._reduced = True
 
@@ -90,7 +110,9 @@ class Optimizer:
             self.megatron.prepare_grads()
             norm = float(self.megatron.get_grad_norm())
             if math.isfinite(norm):
-                gradients = [p.grad for group in self.megatron.param_groups for p in group["params"]]
+                gradients = [
+                    p.grad for group in self.megatron.param_groups for p in group["params"]
+                ]
                 if 0 < self.clip_grad < norm and gradients:
                     torch._foreach_mul_(gradients, self.clip_grad / norm)
                 self.megatron.step_with_ready_grads()

@@ -16,7 +16,13 @@ from rlpack.packing.spec import Spec
 
 CPU_ROWS = 4096  # a CPU is no faster with more
 # recipe: the compute capability that Transformer Engine needs for it
-CAPABILITY = {"delayed": (8, 9), "tensorwise": (8, 9), "blockwise": (9, 0), "mxfp8": (10, 0), "nvfp4": (10, 0)}
+CAPABILITY = {
+    "delayed": (8, 9),
+    "tensorwise": (8, 9),
+    "blockwise": (9, 0),
+    "mxfp8": (10, 0),
+    "nvfp4": (10, 0),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,15 +51,27 @@ class Build:
         return self.backend == "te" or (self.backend == "auto" and low_precision and _te_can_run())
 
     def packing(self, hf: Any) -> Packing:
-        tp, cp, sequence_parallel = self.parallel.tp, self.parallel.cp, self.parallel.sequence_parallel
+        tp, cp, sequence_parallel = (
+            self.parallel.tp,
+            self.parallel.cp,
+            self.parallel.sequence_parallel,
+        )
         recipe = self.recipe or self.fp8 or "blockwise"
-        spec = Spec(recipe=recipe, tp=tp, cp=cp, sequence_parallel=sequence_parallel, buckets=tuple(self.buckets))
+        spec = Spec(
+            recipe=recipe,
+            tp=tp,
+            cp=cp,
+            sequence_parallel=sequence_parallel,
+            buckets=tuple(self.buckets),
+        )
         return Packing(
             spec=spec,
             layout=self.layout,
             share_prefix=self.share_prefix,
             max_tokens=self.max_tokens,
-            cost=replace(Cost.from_config(hf), enough=None if torch.cuda.is_available() else CPU_ROWS),
+            cost=replace(
+                Cost.from_config(hf), enough=None if torch.cuda.is_available() else CPU_ROWS
+            ),
         )
 
     def check(self, hf: Any, on_device: bool = True) -> None:
@@ -64,27 +82,45 @@ class Build:
         if self.backend not in ("auto", "te", "torch"):
             raise ValueError(f"unknown backend {self.backend!r}; choose from auto, te, torch")
         if self.fp8 not in (None, *CAPABILITY):
-            raise ValueError(f"unknown fp8 recipe {self.fp8!r}; choose from {', '.join(CAPABILITY)}")
+            raise ValueError(
+                f"unknown fp8 recipe {self.fp8!r}; choose from {', '.join(CAPABILITY)}"
+            )
         self.packing(hf)
         if on_device:
             self._check_device()
 
     def _check_device(self) -> None:
         if self.backend == "te" and not _te_can_run():
-            raise ValueError("backend='te' needs a GPU and Transformer Engine, which is rlpack's extra `te`")
+            raise ValueError(
+                "backend='te' needs a GPU and Transformer Engine, which is rlpack's extra `te`"
+            )
         if self.fp8 is None:
             return
         if not self.uses_te and self.fp8 != "blockwise":
-            raise ValueError(f"fp8={self.fp8!r} needs a GPU and Transformer Engine; the torch back end has blockwise")
+            raise ValueError(
+                f"fp8={self.fp8!r} needs a GPU and Transformer Engine; the torch back end has blockwise"
+            )
         if self.uses_te and self.expert_chunks:
-            raise ValueError("expert_chunks is not implemented with Transformer Engine's FP8: use recompute")
+            raise ValueError(
+                "expert_chunks is not implemented with Transformer Engine's FP8: use recompute"
+            )
         if torch.cuda.is_available():
             has, needs = torch.cuda.get_device_capability(), CAPABILITY[self.fp8]
             if has < needs or (not self.uses_te and has[0] != 9):
-                wanted = f"{needs[0]}.{needs[1]} or more" if self.uses_te else "9.0 on the torch back end"
-                raise ValueError(f"fp8={self.fp8!r} needs compute capability {wanted}; this GPU has {has[0]}.{has[1]}")
-            if self.fp8 == "blockwise" and tuple(map(int, (torch.version.cuda or "0").split("."))) < (12, 9):
-                raise ValueError(f"fp8='blockwise' needs CUDA 12.9 or later; this torch has {torch.version.cuda}")
+                wanted = (
+                    f"{needs[0]}.{needs[1]} or more"
+                    if self.uses_te
+                    else "9.0 on the torch back end"
+                )
+                raise ValueError(
+                    f"fp8={self.fp8!r} needs compute capability {wanted}; this GPU has {has[0]}.{has[1]}"
+                )
+            if self.fp8 == "blockwise" and tuple(
+                map(int, (torch.version.cuda or "0").split("."))
+            ) < (12, 9):
+                raise ValueError(
+                    f"fp8='blockwise' needs CUDA 12.9 or later; this torch has {torch.version.cuda}"
+                )
 
 
 def _te_can_run() -> bool:

@@ -14,7 +14,10 @@ import torch.distributed as dist
 
 from rlpack.packing.arrays import check_positive
 
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "NCCL_SOCKET_IFNAME": "lo"}
+LOOPBACK = {
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,13 +42,19 @@ class Parallel:
 
     def check_world(self, ranks: int) -> None:
         if ranks % (self.tp * self.pp * self.cp):
-            raise ValueError(f"tp={self.tp}, pp={self.pp} and cp={self.cp} do not divide the {ranks} running ranks")
+            raise ValueError(
+                f"tp={self.tp}, pp={self.pp} and cp={self.cp} do not divide the {ranks} running ranks"
+            )
         if (available := ranks // (self.tp * self.pp)) % self.ep:
             raise ValueError(f"ep={self.ep} must divide dp * cp = {available}")
 
 
 def current_device() -> torch.device:
-    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+    return (
+        torch.device("cuda", torch.cuda.current_device())
+        if torch.cuda.is_available()
+        else torch.device("cpu")
+    )
 
 
 def backend() -> str:

@@ -10,7 +10,11 @@ from rlpack.actor.forward import unwrap
 
 
 def run_schedule(
-    chunks: list[Any], step: Callable[..., Any], iterators: list[Iterator[Any]], count: int, forward_only: bool
+    chunks: list[Any],
+    step: Callable[..., Any],
+    iterators: list[Iterator[Any]],
+    count: int,
+    forward_only: bool,
 ) -> None:
     gpt = unwrap(chunks[0])
     groups = gpt.pg_collection

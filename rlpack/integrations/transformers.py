@@ -49,9 +49,13 @@ def log_probs(
     """
     lm: Any = next((m for m in model.modules() if isinstance(m, PreTrainedModel)), None)
     if lm is None or lm.get_output_embeddings() is None:
-        raise ValueError(f"{type(model).__name__} is not, and does not wrap, a transformers causal LM")
+        raise ValueError(
+            f"{type(model).__name__} is not, and does not wrap, a transformers causal LM"
+        )
     config, layer = lm.config, lm.get_output_embeddings()
-    packed = preprocess_thd(input_ids, attention_mask, spec, share_prefix=share_prefix and Cost.from_config(config))
+    packed = preprocess_thd(
+        input_ids, attention_mask, spec, share_prefix=share_prefix and Cost.from_config(config)
+    )
     request = Request.of(packed.ragged, response_mask, temperature)
     check_ids(packed.token_ids.cpu().numpy(), config.vocab_size)
     _check(lm, packed)
@@ -61,8 +65,14 @@ def log_probs(
 
     def score(hidden: Tensor) -> Tensor:
         device = hidden.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else layer.weight.dtype
-        scores = score_tokens(hidden[0].to(dtype), layer.weight.to(dtype), packed, request, Head(chunks=chunks))
+        dtype = (
+            torch.get_autocast_dtype(device)
+            if torch.is_autocast_enabled(device)
+            else layer.weight.dtype
+        )
+        scores = score_tokens(
+            hidden[0].to(dtype), layer.weight.to(dtype), packed, request, Head(chunks=chunks)
+        )
         found.append((scores, scores.values._version))
         return scores.values
 
@@ -70,34 +80,61 @@ def log_probs(
         """Look at the logits here, since a wrapper may go on to copy or cast them."""
         out, (scores, version) = forward(*args, **kwargs), found[0]
         if out.logits.data_ptr() != scores.values.data_ptr() or out.logits._version != version:
-            raise ValueError(f"{type(lm).__name__} scales or caps its logits, which rlpack's head does not implement")
+            raise ValueError(
+                f"{type(lm).__name__} scales or caps its logits, which rlpack's head does not implement"
+            )
         return out
 
-    no_mask = torch.empty(1, 1, 0, 0, dtype=torch.bool, device=packed.device)  # a 4-D mask is passed on unread
+    no_mask = torch.empty(
+        1, 1, 0, 0, dtype=torch.bool, device=packed.device
+    )  # a 4-D mask is passed on unread
     with replaced(layer, "forward", score), replaced(lm, "forward", partial(checked, lm.forward)):
-        arguments = {"input_ids": packed.input_ids.long(), "position_ids": packed.position_ids, "rlpack": call}
+        arguments = {
+            "input_ids": packed.input_ids.long(),
+            "position_ids": packed.position_ids,
+            "rlpack": call,
+        }
         passed = model(**arguments, attention_mask=no_mask, use_cache=False).logits
     if call.layers != config.num_hidden_layers:
-        raise ValueError(f"only {call.layers} of the model's {config.num_hidden_layers} layers use plain attention")
+        raise ValueError(
+            f"only {call.layers} of the model's {config.num_hidden_layers} layers use plain attention"
+        )
     scores = found[0][0]
-    values = scores.values.detach() + (passed - passed.detach())  # fp32, with the gradient going through the wrappers
-    return LogProbs(*map(packed.ragged.restore, spread(scores.tokens, values, len(request.wanted)).unbind()))
+    values = scores.values.detach() + (
+        passed - passed.detach()
+    )  # fp32, with the gradient going through the wrappers
+    return LogProbs(
+        *map(packed.ragged.restore, spread(scores.tokens, values, len(request.wanted)).unbind())
+    )
 
 
 def _check(lm: Any, packed: Packed) -> None:
-    config, layer, longest = lm.config, lm.get_output_embeddings(), packed.index.lengths.max(initial=0)
+    config, layer, longest = (
+        lm.config,
+        lm.get_output_embeddings(),
+        packed.index.lengths.max(initial=0),
+    )
     rope = str(getattr(config, "rope_parameters", ""))
-    kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
-    dropout = packed.shared and any(isinstance(m, nn.Dropout) and m.training and m.p for m in lm.modules())
+    kinds = set(getattr(config, "layer_types", None) or ()) - {
+        "full_attention",
+        "sliding_attention",
+    }
+    dropout = packed.shared and any(
+        isinstance(m, nn.Dropout) and m.training and m.p for m in lm.modules()
+    )
     obstacles = {
         "an attention of its own": not lm.is_backend_compatible(),
         f"layer_types {sorted(kinds)}": kinds,
-        "an LM head that is not a plain matrix": type(layer).forward is not nn.Linear.forward or layer.bias is not None,
+        "an LM head that is not a plain matrix": type(layer).forward is not nn.Linear.forward
+        or layer.bias is not None,
         "a rope_type that depends on the batch": "dynamic" in rope or "longrope" in rope,
         "latent attention": getattr(config, "kv_lora_rank", None),
         "attn_logit_softcapping": getattr(config, "attn_logit_softcapping", None),
         "output_router_logits": getattr(config, "output_router_logits", False),
-        "a sliding_window shorter than the samples": (getattr(config, "sliding_window", None) or longest) < longest,
+        "a sliding_window shorter than the samples": (
+            getattr(config, "sliding_window", None) or longest
+        )
+        < longest,
         "dropout on a shared prefix: turn it off, or pass share_prefix=False": dropout,
     }
     if why := next((name for name, holds in obstacles.items() if holds), None):
@@ -106,7 +143,9 @@ def _check(lm: Any, packed: Packed) -> None:
 
 def _intercept_attention(lm: Any) -> None:
     """It stays in place, since gradient checkpointing calls the attention again in the backward pass."""
-    if lm.config._attn_implementation == "eager":  # the one implementation that is not in the registry
+    if (
+        lm.config._attn_implementation == "eager"
+    ):  # the one implementation that is not in the registry
         lm.set_attn_implementation("sdpa")
     stock = ALL_ATTENTION_FUNCTIONS[name := lm.config._attn_implementation]
     if getattr(stock, "func", None) is not _attend:
@@ -114,7 +153,11 @@ def _intercept_attention(lm: Any) -> None:
 
 
 def _attend(
-    stock: Callable[..., Any], module: nn.Module, *args: Any, rlpack: _Call | None = None, **kwargs: Any
+    stock: Callable[..., Any],
+    module: nn.Module,
+    *args: Any,
+    rlpack: _Call | None = None,
+    **kwargs: Any,
 ) -> Any:
     if rlpack is None:
         return stock(module, *args, **kwargs)

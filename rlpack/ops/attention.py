@@ -14,7 +14,9 @@ from torch.autograd.function import once_differentiable
 from rlpack.ops.runs import Run, Runs
 
 
-def attention(query: Tensor, key: Tensor, value: Tensor, runs: Runs, scale: float | None = None) -> Tensor:
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, runs: Runs, scale: float | None = None
+) -> Tensor:
     """query [this rank's rows, heads, d] over key and value [all rows, kv_heads, d]."""
     if query.is_cuda:
         from rlpack.ops import gpu_attention
@@ -30,14 +32,22 @@ def _batched(run: Run, rows: slice, *tensors: Tensor) -> list[Tensor]:
 
 def _operands(runs: list[Run], *tensors: Tensor) -> tuple[Tensor, ...]:
     """In fp32 if all runs are small: the half-precision kernel is compiled anew for each shape."""
-    small = all((run.queries.stop - run.queries.start) * (run.keys.stop - run.keys.start) < 2**19 for run in runs)
+    small = all(
+        (run.queries.stop - run.queries.start) * (run.keys.stop - run.keys.start) < 2**19
+        for run in runs
+    )
     return tuple(x.float() for x in tensors) if small and tensors[0].itemsize == 2 else tensors
 
 
-def _backward(operands: tuple[Tensor, ...], lse: Tensor, causal: bool, scale: float | None) -> tuple[Tensor, ...]:
+def _backward(
+    operands: tuple[Tensor, ...], lse: Tensor, causal: bool, scale: float | None
+) -> tuple[Tensor, ...]:
     """The kernel gives each key head to one thread. If that would idle some, each query head counts as one."""
     d, q, k, v, o = operands
-    kernel, kv_heads = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward, k.shape[1]
+    kernel, kv_heads = (
+        torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward,
+        k.shape[1],
+    )
     if len(q) > 1 or kv_heads % torch.get_num_threads() == 0:
         return kernel(d, q, k, v, o, lse, 0.0, causal, scale=scale)
     d, q, o, lse = (x[0].unflatten(0, (kv_heads, -1)) for x in (d, q, o, lse))
@@ -48,7 +58,9 @@ def _backward(operands: tuple[Tensor, ...], lse: Tensor, causal: bool, scale: fl
 
 class _CpuAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, runs: list[Run], scale: float | None) -> Tensor:
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, runs: list[Run], scale: float | None
+    ) -> Tensor:
         inputs, (query, key, value) = (query, key, value), _operands(runs, query, key, value)
         precise = torch.promote_types(query.dtype, torch.float32)
         out = query.new_empty(query.shape, dtype=query.dtype if runs[-1].causal else precise)
@@ -56,7 +68,10 @@ class _CpuAttention(torch.autograd.Function):
         for run in runs:
             q, run_out, run_lse = _batched(run, run.queries, query, out, lse)
             part, part_lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-                *_operands([run], q, *_batched(run, run.keys, key, value)), 0.0, run.causal, scale=scale
+                *_operands([run], q, *_batched(run, run.keys, key, value)),
+                0.0,
+                run.causal,
+                scale=scale,
             )
             if run.causal:
                 run_out.copy_(part)

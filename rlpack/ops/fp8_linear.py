@@ -27,7 +27,9 @@ def fp8_linear(x: Tensor, weight: Tensor) -> Tensor:
             f"blockwise FP8 needs a multiple of {BLOCK} tokens, got {tokens}: pack with recipe='blockwise'"
         )
     if weight.shape[0] % 16 or weight.shape[1] % 16:
-        raise ValueError(f"blockwise FP8 needs a weight whose sides are multiples of 16, got {tuple(weight.shape)}")
+        raise ValueError(
+            f"blockwise FP8 needs a weight whose sides are multiples of 16, got {tuple(weight.shape)}"
+        )
     return _Linear.apply(x.flatten(0, -2), weight).unflatten(0, x.shape[:-1])
 
 
@@ -43,20 +45,33 @@ def scaled_mm_arguments(a: Blocks, b: Blocks) -> tuple[Tensor, Tensor, Tensor, A
     """a times b transposed, in the layouts that cuBLAS wants."""
 
     def column_major(x: Tensor) -> Tensor:
-        return x if x.stride() == (1, len(x)) else x.new_empty_strided(x.shape, (1, len(x))).copy_(x)
+        return (
+            x if x.stride() == (1, len(x)) else x.new_empty_strided(x.shape, (1, len(x))).copy_(x)
+        )
 
     if len(b[1]) == len(b[0]):
         b_scale, b_recipe = b[1], F.ScalingType.BlockWise1x128
     else:
-        b_scale, b_recipe = F.pad(b[1], (0, -b[1].shape[1] % 4), value=1.0).T, F.ScalingType.BlockWise128x128
-    return a[0], b[0].T, column_major(a[1]), F.ScalingType.BlockWise1x128, column_major(b_scale), b_recipe
+        b_scale, b_recipe = (
+            F.pad(b[1], (0, -b[1].shape[1] % 4), value=1.0).T,
+            F.ScalingType.BlockWise128x128,
+        )
+    return (
+        a[0],
+        b[0].T,
+        column_major(a[1]),
+        F.ScalingType.BlockWise1x128,
+        column_major(b_scale),
+        b_recipe,
+    )
 
 
 def _product(a: Blocks, b: Blocks, dtype: torch.dtype) -> Tensor:
     if a[0].is_cuda:
         return F.scaled_mm(*scaled_mm_arguments(a, b), output_dtype=dtype)
     x, y = (
-        scale_blocks(widen(data), scale, (1 if len(scale) == len(data) else BLOCK, BLOCK)) for data, scale in (a, b)
+        scale_blocks(widen(data), scale, (1 if len(scale) == len(data) else BLOCK, BLOCK))
+        for data, scale in (a, b)
     )
     return (x @ y.T).to(dtype)
 

@@ -55,7 +55,9 @@ def block_mask(runs: Runs, device: torch.device) -> BlockMask:
 
     def listed(tiles: np.ndarray) -> tuple[Tensor, Tensor]:
         counts, order = tiles.sum(1), np.argsort(~tiles, axis=1, kind="stable")
-        return upload(counts.astype(np.int32), device)[None, None], upload(order.astype(np.int32), device)[None, None]
+        return upload(counts.astype(np.int32), device)[None, None], upload(
+            order.astype(np.int32), device
+        )[None, None]
 
     lengths = len(runs.queries), len(runs.reach)
     return BlockMask.from_kv_blocks(*listed(some & ~every), *listed(every), TILE, sees, lengths)
@@ -72,5 +74,9 @@ def flex(query: Tensor, key: Tensor, value: Tensor, runs: Runs, scale: float | N
     if "mask" not in runs.kernel_state:
         runs.kernel_state["mask"] = block_mask(runs, query.device)
     q, k, v = (x.transpose(0, 1)[None] for x in (query, key, value))
-    kernel: Any = _compiled() if query.is_cuda else flex_attention  # a CPU runs it only to test the mask
-    return kernel(q, k, v, block_mask=runs.kernel_state["mask"], scale=scale, enable_gqa=True)[0].transpose(0, 1)
+    kernel: Any = (
+        _compiled() if query.is_cuda else flex_attention
+    )  # a CPU runs it only to test the mask
+    return kernel(q, k, v, block_mask=runs.kernel_state["mask"], scale=scale, enable_gqa=True)[
+        0
+    ].transpose(0, 1)

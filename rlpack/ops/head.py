@@ -48,12 +48,19 @@ class Head:
     """The ranks that split the weight's rows evenly. Hidden states and their gradient are whole on each."""
     chunks: ChunkTable | None = None
 
-    def log_probs(self, hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float | Tensor) -> Tensor:
+    def log_probs(
+        self, hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float | Tensor
+    ) -> Tensor:
         """[2, N]: log-probs and entropy, both differentiable."""
         return _Recomputed.apply(hidden, weight, _Sweep(self, weight, labels, temperature))
 
     def fused_loss(
-        self, hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float | Tensor, loss: ChunkLoss
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        labels: Tensor,
+        temperature: float | Tensor,
+        loss: ChunkLoss,
     ) -> tuple[Tensor, Tensor]:
         """The differentiable sum of `loss` over the chunks, and [2, N] detached log-probs and entropy."""
         sweep = _Sweep(self, weight, labels, temperature)
@@ -77,9 +84,16 @@ def token_log_probs(
     Both are differentiable. Rows labelled -100 are not computed and give 0. `temperature` is a
     number or [N]. The other arguments are those of `Head`.
     """
-    if hidden.dim() != 2 or weight.dim() != 2 or hidden.shape[1] != weight.shape[1] or labels.shape != hidden.shape[:1]:
+    if (
+        hidden.dim() != 2
+        or weight.dim() != 2
+        or hidden.shape[1] != weight.shape[1]
+        or labels.shape != hidden.shape[:1]
+    ):
         shapes = ", ".join(str(tuple(x.shape)) for x in (hidden, weight, labels))
-        raise ValueError(f"hidden, weight and labels must have shapes [N, H], [V, H] and [N], got {shapes}")
+        raise ValueError(
+            f"hidden, weight and labels must have shapes [N, H], [V, H] and [N], got {shapes}"
+        )
     if hidden.dtype != weight.dtype or labels.is_floating_point():
         raise ValueError(
             f"hidden ({hidden.dtype}) and weight ({weight.dtype}) need one dtype, labels ({labels.dtype}) integers"
@@ -91,9 +105,13 @@ def token_log_probs(
     on_host = labels.cpu()
     used = on_host != IGNORE
     if (wrong := used & ((on_host < 0) | (on_host >= vocab_size))).any():
-        raise ValueError(f"label {int(on_host[wrong][0])} is outside the vocabulary of {vocab_size}")
+        raise ValueError(
+            f"label {int(on_host[wrong][0])} is outside the vocabulary of {vocab_size}"
+        )
     if isinstance(temperature, Tensor) and temperature.shape not in ((), labels.shape):
-        raise ValueError(f"temperature has shape {tuple(temperature.shape)}, not {tuple(labels.shape)}")
+        raise ValueError(
+            f"temperature has shape {tuple(temperature.shape)}, not {tuple(labels.shape)}"
+        )
     check_temperature(temperature, used.numpy())
 
     head = Head(vocab_size=vocab_size, group=group, chunks=chunks)
@@ -109,10 +127,16 @@ def token_log_probs(
 class _Sweep:
     """One pass over the rows, which also forms the gradients if it is told each chunk's upstream one."""
 
-    def __init__(self, head: Head, weight: Tensor, labels: Tensor, temperature: float | Tensor) -> None:
+    def __init__(
+        self, head: Head, weight: Tensor, labels: Tensor, temperature: float | Tensor
+    ) -> None:
         self.group = head.group if head.group and head.group.size() > 1 else None
         first = self.group.rank() * len(weight) if self.group else 0
-        self.columns = len(weight) if head.vocab_size is None else min(max(head.vocab_size - first, 0), len(weight))
+        self.columns = (
+            len(weight)
+            if head.vocab_size is None
+            else min(max(head.vocab_size - first, 0), len(weight))
+        )
         labels = labels.long() - first
         self.here = (labels >= 0) & (labels < self.columns)
         self.labels = (labels * self.here)[:, None]
@@ -120,10 +144,16 @@ class _Sweep:
             temperature = temperature.detach().to(labels.device, torch.float32)
         self.scale = labels.new_ones(len(labels), dtype=torch.float32) / temperature
         self.step = (head.chunks or (GPU_CHUNKS if weight.is_cuda else CPU_CHUNKS))(len(labels))
-        self.kernels = import_module("rlpack.ops.triton_kernels") if weight.is_cuda else softmax_rows
+        self.kernels = (
+            import_module("rlpack.ops.triton_kernels") if weight.is_cuda else softmax_rows
+        )
 
     def __call__(
-        self, hidden: Tensor, weight: Tensor, upstream: Upstream | None = None, needs: tuple[bool, ...] = (False, False)
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        upstream: Upstream | None = None,
+        needs: tuple[bool, ...] = (False, False),
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         values = hidden.new_empty(2, len(hidden), dtype=torch.float32)
         d_hidden = hidden.new_empty(hidden.shape) if needs[0] else None
@@ -167,15 +197,30 @@ class _Sweep:
         tops, totals, moments, picked = gathered.unbind(1)
         top = tops.amax(0)
         below = tops - top
-        return top, (below.exp() * totals).sum(0), (below.exp() * (moments + below * totals)).sum(0), picked.sum(0)
+        return (
+            top,
+            (below.exp() * totals).sum(0),
+            (below.exp() * (moments + below * totals)).sum(0),
+            picked.sum(0),
+        )
 
-    def _differentiate(self, logits: Tensor, rows: slice, lse: Tensor, values: Tensor, gradient: Tensor) -> None:
+    def _differentiate(
+        self, logits: Tensor, rows: slice, lse: Tensor, values: Tensor, gradient: Tensor
+    ) -> None:
         """Turn the logits into their gradient. The label's entry is formed in fp32, where 1 - p survives."""
         (log_probs, entropy), scale, labels = values, self.scale[rows], self.labels[rows]
         d_log_probs, d_entropy = gradient * scale
-        self.kernels.row_gradient(logits, scale, lse, -d_log_probs - d_entropy * entropy, -d_entropy)
-        at_label = -d_log_probs * log_probs.expm1() - d_entropy * log_probs.exp() * (log_probs + entropy)
-        logits.scatter_(1, labels, at_label.to(logits.dtype)[:, None].where(self.here[rows, None], logits[:, :1]))
+        self.kernels.row_gradient(
+            logits, scale, lse, -d_log_probs - d_entropy * entropy, -d_entropy
+        )
+        at_label = -d_log_probs * log_probs.expm1() - d_entropy * log_probs.exp() * (
+            log_probs + entropy
+        )
+        logits.scatter_(
+            1,
+            labels,
+            at_label.to(logits.dtype)[:, None].where(self.here[rows, None], logits[:, :1]),
+        )
 
 
 def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
@@ -199,13 +244,17 @@ class _Recomputed(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        _, d_hidden, d_weight = ctx.sweep(*ctx.saved_tensors, lambda _, rows: gradient[:, rows], ctx.needs_input_grad)
+        _, d_hidden, d_weight = ctx.sweep(
+            *ctx.saved_tensors, lambda _, rows: gradient[:, rows], ctx.needs_input_grad
+        )
         return d_hidden, d_weight, None
 
 
 class _Fused(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, sweep: _Sweep, loss: ChunkLoss) -> tuple[Tensor, Tensor]:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, sweep: _Sweep, loss: ChunkLoss
+    ) -> tuple[Tensor, Tensor]:
         total = hidden.new_zeros((), dtype=torch.float32)
 
         def upstream(values: Tensor, rows: slice) -> Tensor:
@@ -223,6 +272,8 @@ class _Fused(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.gradients is None:
-            raise RuntimeError("a fused loss hands its gradients over once: it cannot be differentiated twice")
+            raise RuntimeError(
+                "a fused loss hands its gradients over once: it cannot be differentiated twice"
+            )
         gradients, ctx.gradients = ctx.gradients, None
         return *(None if g is None else g.mul_(scale) for g in gradients), None, None

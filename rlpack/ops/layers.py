@@ -18,7 +18,9 @@ class Rope:
 
     def angles(self, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """cos and sin, shaped to broadcast over [*positions.shape, heads, d / 2]."""
-        angle = positions[..., None, None].float() * self.inv_freq.to(positions.device, non_blocking=True)
+        angle = positions[..., None, None].float() * self.inv_freq.to(
+            positions.device, non_blocking=True
+        )
         return (angle.cos() * self.scale).to(dtype), (angle.sin() * self.scale).to(dtype)
 
     def __call__(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -29,7 +31,11 @@ class _Rotate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
         ctx.angles, ctx.interleaved, half = (cos, sin), interleaved, cos.shape[-1]
-        a, b = (slice(0, 2 * half, 2), slice(1, 2 * half, 2)) if interleaved else (slice(half), slice(half, 2 * half))
+        a, b = (
+            (slice(0, 2 * half, 2), slice(1, 2 * half, 2))
+            if interleaved
+            else (slice(half), slice(half, 2 * half))
+        )
         out = x.new_empty(x.shape)
         torch.mul(x[..., a], cos, out=out[..., a]).addcmul_(x[..., b], sin, value=-1)
         torch.mul(x[..., b], cos, out=out[..., b]).addcmul_(x[..., a], sin)
@@ -44,7 +50,9 @@ class _Rotate(torch.autograd.Function):
 
 def recompute_cheap_outputs() -> torch.autograd.graph.saved_tensors_hooks:
     """Within this, whoever saves a norm's or SwiGLU's output for the backward pass saves how to redo it."""
-    return torch.autograd.graph.saved_tensors_hooks(lambda x: getattr(x, "redo", None) or _keep(x), lambda get: get())
+    return torch.autograd.graph.saved_tensors_hooks(
+        lambda x: getattr(x, "redo", None) or _keep(x), lambda get: get()
+    )
 
 
 def _keep(x: Tensor) -> Callable[[], Tensor]:
@@ -53,7 +61,9 @@ def _keep(x: Tensor) -> Callable[[], Tensor]:
 
     def get() -> Tensor:
         if kept._version != version:
-            raise RuntimeError("a tensor that the backward pass needs has been changed in place since the forward pass")
+            raise RuntimeError(
+                "a tensor that the backward pass needs has been changed in place since the forward pass"
+            )
         return kept
 
     return get
@@ -62,20 +72,28 @@ def _keep(x: Tensor) -> Callable[[], Tensor]:
 def _cheap(function: Callable[..., Tensor], *inputs: Any) -> Tensor:
     out = function(*inputs)
     if out.requires_grad:
-        vars(out)["redo"] = lambda: function(*(x.detach() if isinstance(x, Tensor) else x for x in inputs))
+        vars(out)["redo"] = lambda: function(
+            *(x.detach() if isinstance(x, Tensor) else x for x in inputs)
+        )
     return out
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """torch's own is fused on a GPU only."""
-    return _cheap(F.rms_norm, x, weight.shape, weight, eps) if x.is_cuda else _cheap(_RmsNorm.apply, x, weight, eps)
+    return (
+        _cheap(F.rms_norm, x, weight.shape, weight, eps)
+        if x.is_cuda
+        else _cheap(_RmsNorm.apply, x, weight, eps)
+    )
 
 
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         unit = x.to(torch.float32, copy=True)
-        inverse = (torch.linalg.vector_norm(unit, dim=-1, keepdim=True).square() / x.shape[-1] + eps).rsqrt()
+        inverse = (
+            torch.linalg.vector_norm(unit, dim=-1, keepdim=True).square() / x.shape[-1] + eps
+        ).rsqrt()
         ctx.save_for_backward(x, weight, inverse)
         return unit.mul_(inverse).to(x.dtype).mul_(weight)
 
@@ -85,7 +103,11 @@ class _RmsNorm(torch.autograd.Function):
         unit, weight = x * inverse, weight.float()
         product = gradient * unit
         d_weight, along = product.flatten(0, -2).sum(0), (product @ weight)[..., None] / x.shape[-1]
-        return torch.mul(gradient, weight, out=product).addcmul_(unit, along, value=-1).mul_(inverse), d_weight, None
+        return (
+            torch.mul(gradient, weight, out=product).addcmul_(unit, along, value=-1).mul_(inverse),
+            d_weight,
+            None,
+        )
 
 
 def swiglu(x: Tensor, fused: Callable[[Tensor], Tensor] | None = None) -> Tensor:

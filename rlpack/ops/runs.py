@@ -36,7 +36,9 @@ class Runs:
 
     @classmethod
     def of(cls, index: IndexMap, cp_rank: int = 0) -> "Runs":
-        reach = index.bounds[1:].repeat(np.diff(index.bounds)) if index.reach is None else index.reach
+        reach = (
+            index.bounds[1:].repeat(np.diff(index.bounds)) if index.reach is None else index.reach
+        )
         return cls(index.bounds, index.shards[cp_rank], reach)
 
     @cached_property
@@ -48,14 +50,21 @@ class Runs:
     def runs(self) -> list[Run]:
         """The causal runs, which cover each query once, then those over earlier keys."""
         slot = self.bounds.searchsorted(self.queries, "right") - 1
-        cuts = np.flatnonzero((np.diff(self.queries, prepend=-2) != 1) | (np.diff(slot, prepend=-1) != 0))
+        cuts = np.flatnonzero(
+            (np.diff(self.queries, prepend=-2) != 1) | (np.diff(slot, prepend=-1) != 0)
+        )
         sizes = np.diff(cuts, append=len(self.queries))
         causal: list[Run] = []
         full: list[Run] = []
-        for start, size, row, first in np.stack([cuts, sizes, self.queries[cuts], self.bounds[slot[cuts]]], 1).tolist():
+        for start, size, row, first in np.stack(
+            [cuts, sizes, self.queries[cuts], self.bounds[slot[cuts]]], 1
+        ).tolist():
             last = causal[-1] if causal else None
             if last and last.keys.stop == row and row - last.keys.start == size * last.count_:
-                queries, keys = slice(last.queries.start, start + size), slice(last.keys.start, row + size)
+                queries, keys = (
+                    slice(last.queries.start, start + size),
+                    slice(last.keys.start, row + size),
+                )
                 causal[-1] = Run(queries, keys, True, last.count_ + 1)
             else:
                 causal.append(Run(slice(start, start + size), slice(row, row + size), True))

@@ -42,12 +42,19 @@ def _predictions(packed: Packed, request: Request) -> tuple[Ints, Ints]:
 def _summed(loss_fn: TokenLoss, *values: Tensor, **fields: Tensor) -> Tensor:
     losses = loss_fn(*values, **fields)
     if losses.shape != values[0].shape:
-        raise ValueError(f"loss_fn must return a loss for each of its {len(values[0])} tokens, got {losses.shape}")
+        raise ValueError(
+            f"loss_fn must return a loss for each of its {len(values[0])} tokens, got {losses.shape}"
+        )
     return losses.sum()
 
 
 def score_tokens(
-    hidden: Tensor, weight: Tensor, packed: Packed, request: Request, head: Head, loss_fn: TokenLoss | None = None
+    hidden: Tensor,
+    weight: Tensor,
+    packed: Packed,
+    request: Request,
+    head: Head,
+    loss_fn: TokenLoss | None = None,
 ) -> Scores:
     """Log-probs and entropy from hidden [rows, H]. With `loss_fn`, only the loss is differentiable."""
     device = hidden.device
@@ -56,29 +63,45 @@ def score_tokens(
     is_new = np.diff(packed.index.rows[tokens], prepend=-1) != 0
     if isinstance(request.temperature, Tensor) and request.temperature.dim():
         is_new[:] = True  # each token has its own temperature
-    first, prediction = np.append(np.flatnonzero(is_new), len(tokens)), upload(is_new.cumsum() - 1, device)
+    first, prediction = (
+        np.append(np.flatnonzero(is_new), len(tokens)),
+        upload(is_new.cumsum() - 1, device),
+    )
     hidden = hidden.index_select(0, upload(rows[is_new], device))
     labels = packed.token_ids[upload(tokens[is_new], device)]
     if loss_fn is None:
-        return Scores(tokens, head.log_probs(hidden, weight, labels, request.temperature)[:, prediction], None)
+        return Scores(
+            tokens, head.log_probs(hidden, weight, labels, request.temperature)[:, prediction], None
+        )
 
     def chunk_loss(log_probs: Tensor, entropy: Tensor, chunk: slice) -> Tensor:
         span = slice(first[chunk.start], first[chunk.stop])
         at = prediction[span] - chunk.start
-        return _summed(loss_fn, log_probs[at], entropy[at], **{name: x[span] for name, x in request.fields.items()})
+        return _summed(
+            loss_fn,
+            log_probs[at],
+            entropy[at],
+            **{name: x[span] for name, x in request.fields.items()},
+        )
 
     loss, values = head.fused_loss(hidden, weight, labels, request.temperature, chunk_loss)
     return Scores(tokens, values[:, prediction], loss)
 
 
 def score_values(
-    hidden: Tensor, weight: Tensor, packed: Packed, request: Request, loss_fn: TokenLoss | None = None
+    hidden: Tensor,
+    weight: Tensor,
+    packed: Packed,
+    request: Request,
+    loss_fn: TokenLoss | None = None,
 ) -> Scores:
     """A critic's value of the state before each wanted token, from hidden [rows, H] and weight [1, H]."""
     tokens, rows = _predictions(packed, request)
     values = weight.float() @ hidden.index_select(0, upload(rows, hidden.device)).float().T
     fields = request.select(tokens, hidden.device).fields
-    return Scores(tokens, values, None if loss_fn is None else _summed(loss_fn, values[0], **fields))
+    return Scores(
+        tokens, values, None if loss_fn is None else _summed(loss_fn, values[0], **fields)
+    )
 
 
 def spread(tokens: Ints, values: Tensor, count: int, *groups: dist.ProcessGroup) -> Tensor:

@@ -20,7 +20,11 @@ def _tiles(logits: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
     copy, scratch = logits.new_empty(2, min(step, count), width, dtype=torch.float32)
     for start in range(0, count, step):
         size = min(step, count - start)
-        yield slice(start, start + size), copy[:size].copy_(logits[start : start + size]), scratch[:size]
+        yield (
+            slice(start, start + size),
+            copy[:size].copy_(logits[start : start + size]),
+            scratch[:size],
+        )
 
 
 def row_stats(logits: Tensor, scale: Tensor) -> Tensor:

@@ -50,7 +50,9 @@ def _row_gradient(logits, scales, lses, offsets, slopes, width, stride, COLUMNS:
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     at = logits + row * stride + column
-    u = tl.load(at, column < width, 0.0).to(tl.float32) * tl.load(scales + row) - tl.load(lses + row)
+    u = tl.load(at, column < width, 0.0).to(tl.float32) * tl.load(scales + row) - tl.load(
+        lses + row
+    )
     gradient = tl.exp(u) * (tl.load(offsets + row) + tl.load(slopes + row) * u)
     tl.store(at, gradient.to(logits.dtype.element_ty), column < width)
 
@@ -58,11 +60,23 @@ def _row_gradient(logits, scales, lses, offsets, slopes, width, stride, COLUMNS:
 def row_gradient(logits: Tensor, scale: Tensor, lse: Tensor, offset: Tensor, slope: Tensor) -> None:
     count, width = logits.shape
     vectors = (x.contiguous() for x in (scale, lse, offset, slope))
-    _row_gradient[count, triton.cdiv(width, COLUMNS)](logits, *vectors, width, logits.stride(0), COLUMNS, num_warps=8)
+    _row_gradient[count, triton.cdiv(width, COLUMNS)](
+        logits, *vectors, width, logits.stride(0), COLUMNS, num_warps=8
+    )
 
 
 @triton.jit
-def _quantize(x, data, scales, rows, columns, row_stride, column_stride, ROWS: tl.constexpr, SQUARE: tl.constexpr):
+def _quantize(
+    x,
+    data,
+    scales,
+    rows,
+    columns,
+    row_stride,
+    column_stride,
+    ROWS: tl.constexpr,
+    SQUARE: tl.constexpr,
+):
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     column = (tl.program_id(1) * 128 + tl.arange(0, 128)).to(tl.int64)[None, :]
     inside = (row < rows) & (column < columns)
@@ -82,7 +96,9 @@ def quantize_blocks(x: Tensor, block_rows: int) -> tuple[Tensor, Tensor]:
     (rows, columns), square = x.shape, block_rows == BLOCK
     step = BLOCK if square else 64
     data = x.new_empty(rows, columns, dtype=E4M3)
-    scale = x.new_empty(triton.cdiv(columns, BLOCK), triton.cdiv(rows, block_rows), dtype=torch.float32)
+    scale = x.new_empty(
+        triton.cdiv(columns, BLOCK), triton.cdiv(rows, block_rows), dtype=torch.float32
+    )
     _quantize[triton.cdiv(rows, step), len(scale)](
         x, data, scale, rows, columns, *x.stride(), step, square, num_warps=8
     )

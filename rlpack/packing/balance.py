@@ -103,10 +103,15 @@ def tighten(bins: list[list[tuple[int, Any]]], padded: Callable[[int], int], cap
                 steps.append((max(after), give, take))
         if steps:
             _, give, take = min(steps, key=lambda step: step[0])
-            a[:], b[:] = [x for x in a if x not in give] + take, [x for x in b if x not in take] + give
+            a[:], b[:] = (
+                [x for x in a if x not in give] + take,
+                [x for x in b if x not in take] + give,
+            )
         return bool(steps)
 
     total = sum(size for items in bins for size, _ in items)
-    while sum(padded(sum(size for size, _ in items)) for items in bins) > max(1.01 * total, padded(total)):
+    while sum(padded(sum(size for size, _ in items)) for items in bins) > max(
+        1.01 * total, padded(total)
+    ):
         if not any(improve(a, b) for a, b in combinations(bins, 2)):
             return

@@ -61,14 +61,22 @@ class Request:
             temperature = ragged.tokens(temperature, "temperature")
         wanted = ragged.predicted(response_mask)
         check_temperature(temperature, wanted)
-        return cls(wanted, temperature, {name: ragged.tokens(x, name) for name, x in (fields or {}).items()})
+        return cls(
+            wanted,
+            temperature,
+            {name: ragged.tokens(x, name) for name, x in (fields or {}).items()},
+        )
 
     def select(self, tokens: Ints, device: torch.device) -> "Request":
         def take(x: Tensor) -> Tensor:
             return (x[upload(tokens, x.device)] if x.dim() else x).to(device, non_blocking=True)
 
-        temperature = take(self.temperature) if isinstance(self.temperature, Tensor) else self.temperature
-        return Request(self.wanted[tokens], temperature, {name: take(x) for name, x in self.fields.items()})
+        temperature = (
+            take(self.temperature) if isinstance(self.temperature, Tensor) else self.temperature
+        )
+        return Request(
+            self.wanted[tokens], temperature, {name: take(x) for name, x in self.fields.items()}
+        )
 
 
 def check_ids(ids: Ints, vocab_size: int) -> None:
@@ -77,7 +85,9 @@ def check_ids(ids: Ints, vocab_size: int) -> None:
 
 
 def check_temperature(temperature: float | Tensor, used: Bools | slice = slice(None)) -> None:
-    values = np.asarray(temperature.detach().float().cpu() if isinstance(temperature, Tensor) else temperature)
+    values = np.asarray(
+        temperature.detach().float().cpu() if isinstance(temperature, Tensor) else temperature
+    )
     values = values[used] if values.ndim else values[None]
     if (wrong := ~(np.isfinite(values) & (values > 0))).any():
         raise ValueError(f"temperature must be positive and finite, got {values[wrong][0]}")
@@ -94,7 +104,9 @@ class MicroBatch:
 class Batch:
     """Raises for every fault in its input, and does so alike on every rank."""
 
-    def __init__(self, input_ids: Tensor, attention_mask: Tensor | None, packing: Packing, vocab_size: int) -> None:
+    def __init__(
+        self, input_ids: Tensor, attention_mask: Tensor | None, packing: Packing, vocab_size: int
+    ) -> None:
         self.packing, self.ragged = packing, Ragged.of(input_ids, attention_mask)
         self.ids = self.ragged.ids(input_ids).astype(np.int64, copy=False)
         check_ids(self.ids, vocab_size)
@@ -104,7 +116,15 @@ class Batch:
         packing, lengths = self.packing, self.ragged.lengths
         max_tokens = packing.budget(lengths)
         samples = PrefixTree.of(self.ids, lengths, packing.cost) if self.share else lengths
-        return plan(samples, packing.spec, max_tokens, dp, packing.layout, multiple_of=multiple_of, cost=packing.cost)
+        return plan(
+            samples,
+            packing.spec,
+            max_tokens,
+            dp,
+            packing.layout,
+            multiple_of=multiple_of,
+            cost=packing.cost,
+        )
 
     def micro_batches(
         self, batches: list[list[int]], request: Request, device: torch.device, cp_rank: int = 0

@@ -37,7 +37,9 @@ class Cost:
         hidden, heads = config.hidden_size, config.num_attention_heads
 
         def read(*names: str, default: int) -> int:
-            return next((value for name in names if (value := getattr(config, name, None))), default)
+            return next(
+                (value for name in names if (value := getattr(config, name, None))), default
+            )
 
         ffn = read("ffn_hidden_size", "intermediate_size", default=4 * hidden)
         if read("num_moe_experts", "num_experts", default=0):

@@ -37,7 +37,9 @@ def all_gather(own: Tensor, group: dist.ProcessGroup, rank: int, ranks: int) -> 
 class Packed:
     """One context-parallel rank's part of a micro-batch: [1, T/cp] for THD, [B, S/cp] for BSHD."""
 
-    def __init__(self, input_ids: Tensor, ragged: Ragged, index: IndexMap, layout: str, cp_rank: int = 0) -> None:
+    def __init__(
+        self, input_ids: Tensor, ragged: Ragged, index: IndexMap, layout: str, cp_rank: int = 0
+    ) -> None:
         if not 0 <= cp_rank < index.cp:
             raise ValueError(f"cp_rank is {cp_rank}, but the spec has cp={index.cp}")
         self.ragged, self.index, self.layout, self.cp_rank = ragged, index, layout, cp_rank
@@ -63,10 +65,16 @@ class Packed:
     def labels(self) -> Tensor:
         """The next token of the same sample; -100 at its end and on padding."""
         if self.shared:
-            raise ValueError("a shared row has a label for each of its samples: use actor_forward, or share no prefix")
+            raise ValueError(
+                "a shared row has a label for each of its samples: use actor_forward, or share no prefix"
+            )
         following = np.arange(1, len(self.index.rows) + 2)
-        following[self.ragged.starts - 1] = -1  # last tokens, and the extra entry that padding reads
-        return self._shaped(Gather(following[self._tokens], self.device)(self.token_ids.long(), IGNORE))
+        following[
+            self.ragged.starts - 1
+        ] = -1  # last tokens, and the extra entry that padding reads
+        return self._shaped(
+            Gather(following[self._tokens], self.device)(self.token_ids.long(), IGNORE)
+        )
 
     @cached_property
     def padding_mask(self) -> Tensor:
@@ -96,7 +104,9 @@ class Packed:
         if self.layout == "bshd":
             return None
         if self.shared:
-            raise ValueError("stock attention and RoPE cannot honour a shared prefix: run it with actor_forward")
+            raise ValueError(
+                "stock attention and RoPE cannot honour a shared prefix: run it with actor_forward"
+            )
         from megatron.core.packed_seq_params import PackedSeqParams
 
         return PackedSeqParams(qkv_format="thd", **self.thd_fields)
@@ -109,7 +119,9 @@ class Packed:
         """
         return self._gather(*self.ragged.locate(x if dim == 1 else x.movedim(dim, 1)), fill)
 
-    def unpack(self, y: Tensor | Sequence[Tensor], *, group: dist.ProcessGroup | None = None) -> Tensor:
+    def unpack(
+        self, y: Tensor | Sequence[Tensor], *, group: dist.ProcessGroup | None = None
+    ) -> Tensor:
         """Return packed values to the input's form, with 0 on padding. Differentiable.
 
         Under context parallelism pass every rank's tensor, or this rank's and the `group`. With
@@ -119,7 +131,9 @@ class Packed:
         if group is not None and len(shards) == 1 and self.index.cp > 1:
             shards = self._all_gather(shards[0], group)
         if len(shards) != self.index.cp:
-            raise ValueError(f"cp={self.index.cp} needs a tensor from each rank, or group=; got {len(shards)}")
+            raise ValueError(
+                f"cp={self.index.cp} needs a tensor from each rank, or group=; got {len(shards)}"
+            )
         rows = shards[0] if len(shards) == 1 else torch.cat(shards)
         return self.ragged.restore(rows.index_select(0, self._places.to(rows.device)))
 
@@ -153,7 +167,9 @@ class Packed:
             return y.flatten(0, 1)
         if self.layout == "thd" and y.shape[:1] == self.shape[1:]:
             return y
-        raise ValueError(f"cannot unpack shape {tuple(y.shape)}: the packed batch has shape {self.shape}")
+        raise ValueError(
+            f"cannot unpack shape {tuple(y.shape)}: the packed batch has shape {self.shape}"
+        )
 
 
 def preprocess_thd(

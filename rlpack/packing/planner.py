@@ -58,7 +58,9 @@ class Plan:
         return results[order.argsort().tolist()]
 
 
-def prefix_tree(input_ids: Tensor, attention_mask: Tensor | None = None, cost: Cost = Cost()) -> PrefixTree:
+def prefix_tree(
+    input_ids: Tensor, attention_mask: Tensor | None = None, cost: Cost = Cost()
+) -> PrefixTree:
     """The shared prefixes of a batch. Give it to `plan` in place of the lengths."""
     ragged = Ragged.of(input_ids, attention_mask)
     return PrefixTree.of(ragged.ids(input_ids), ragged.lengths, cost)
@@ -81,7 +83,9 @@ def plan(
     """
     check_layout(layout)
     check_positive(max_tokens=max_tokens, dp=dp, multiple_of=multiple_of)
-    tree = lengths if isinstance(lengths, PrefixTree) else PrefixTree.unshared(_read_lengths(lengths))
+    tree = (
+        lengths if isinstance(lengths, PrefixTree) else PrefixTree.unshared(_read_lengths(lengths))
+    )
     if layout == "bshd":
         tree = PrefixTree.unshared(tree.lengths)
     planner = _Planner(tree, spec, min(max_tokens * spec.cp, MAX_ROWS), layout, cost)
@@ -89,12 +93,16 @@ def plan(
     shares = planner.shares(dp)
     ranks = [planner.micro_batches(share) for share in shares]
     count = -(-max(1, *map(len, ranks)) // multiple_of) * multiple_of
-    return planner.summarise([planner.level(share, ranks[i], count) for i, share in enumerate(shares)])
+    return planner.summarise(
+        [planner.level(share, ranks[i], count) for i, share in enumerate(shares)]
+    )
 
 
 def _read_lengths(lengths: Sequence[int] | npt.NDArray[np.integer] | Tensor) -> Ints:
     array = np.asarray(lengths.cpu() if isinstance(lengths, Tensor) else lengths)
-    if array.ndim != 1 or (array.size and (array.dtype.kind not in "iuf" or array.min() < 0 or (array % 1).any())):
+    if array.ndim != 1 or (
+        array.size and (array.dtype.kind not in "iuf" or array.min() < 0 or (array % 1).any())
+    ):
         raise ValueError(f"lengths must be a flat list of non-negative integers, got {array}")
     return array.astype(np.int64)
 
@@ -116,9 +124,15 @@ class _Planner:
         """Refuse the longest sample if it does not fit alone, in which case it fits in no company either."""
         longest = [int(self.lengths.argmax())] if len(self.lengths) else []
         if (rows := self.rows(longest)) > self.limit:
-            what = f"sample {self.order[longest[0]]} of length {self.lengths.max()}" if longest else "a dummy"
+            what = (
+                f"sample {self.order[longest[0]]} of length {self.lengths.max()}"
+                if longest
+                else "a dummy"
+            )
             need = rows // self.spec.cp
-            raise ValueError(f"{what} occupies {need} rows, over max_tokens={max_tokens}; max_tokens={need} would fit")
+            raise ValueError(
+                f"{what} occupies {need} rows, over max_tokens={max_tokens}; max_tokens={need} would fit"
+            )
 
     def shared(self, samples: Ints | list[int]) -> Ints:
         """What each of these ascending samples shares with the one before it."""
@@ -128,7 +142,9 @@ class _Planner:
 
     def rows(self, batch: list[int]) -> int:
         if self.layout == "thd":
-            return self.spec.total(int(self.spec.slots(self.lengths[batch] - self.shared(batch)).sum()))
+            return self.spec.total(
+                int(self.spec.slots(self.lengths[batch] - self.shared(batch)).sum())
+            )
         count = max(len(batch), 1)
         return count * self.spec.width(int(self.lengths[batch].max(initial=0)), count)
 
@@ -139,7 +155,9 @@ class _Planner:
         for rank in self._assignments(added, dp):
             samples = np.argsort(rank, kind="stable")
             shares = np.split(samples, boundaries(np.bincount(rank, minlength=dp))[1:-1])
-            slowest = max((self.cost(self.lengths[s]) - self.cost(self.shared(s))).sum() for s in shares)
+            slowest = max(
+                (self.cost(self.lengths[s]) - self.cost(self.shared(s))).sum() for s in shares
+            )
             options.append((slowest, shares))
             if slowest <= CLOSE_ENOUGH * added.sum() / dp:
                 break
@@ -154,7 +172,10 @@ class _Planner:
         total, again = np.append(0, added.cumsum()), self.cost(self.common)
 
         def cut(ceiling: float) -> list[int]:
-            return _cuts(len(added), lambda i: max(i + 1, int(total.searchsorted(total[i] + ceiling - again[i])) - 1))
+            return _cuts(
+                len(added),
+                lambda i: max(i + 1, int(total.searchsorted(total[i] + ceiling - again[i])) - 1),
+            )
 
         low, high = total[-1] / dp, total[-1] + 1
         while high > 1.0005 * low:
@@ -181,13 +202,19 @@ class _Planner:
     def level(self, samples: Ints, batches: list[list[int]], count: int) -> list[list[int]]:
         """Exactly `count` micro-batches. Best fit serves many; a few are worth another look."""
         batches = self._split(batches, count)
-        return self._tightened(self._evened(samples, batches)) if self.layout == "thd" and 1 < count <= 8 else batches
+        return (
+            self._tightened(self._evened(samples, batches))
+            if self.layout == "thd" and 1 < count <= 8
+            else batches
+        )
 
     def _evened(self, samples: Ints, batches: list[list[int]]) -> list[list[int]]:
         """Of about one size, for a lower peak, if that adds no rows."""
         count, rows = len(batches), [self.rows(batch) for batch in batches]
         least = max(sum(rows) / count, self._least_limit(samples))
-        for limit in sorted({self.spec.total(int(least * slack)) for slack in (1, 1.03, 1.06, 1.12)}):
+        for limit in sorted(
+            {self.spec.total(int(least * slack)) for slack in (1, 1.03, 1.06, 1.12)}
+        ):
             if limit >= max(rows):
                 break
             even = self._split(self._thd(samples, limit), count)
@@ -202,7 +229,9 @@ class _Planner:
             common = self.shared(batch)
             total = boundaries(self.spec.slots(self.lengths[batch] - common)).tolist()
             edges = [*np.flatnonzero(common == 0).tolist(), len(batch)]
-            bins.append([(total[end] - total[start], batch[start:end]) for start, end in pairwise(edges)])
+            bins.append(
+                [(total[end] - total[start], batch[start:end]) for start, end in pairwise(edges)]
+            )
         peak = max(map(self.rows, batches)) if self.cost.enough else self.limit
         tighten(bins, self.spec.total, peak)
         return [sorted(sample for _, tree in trees for sample in tree) for trees in bins]
@@ -223,14 +252,18 @@ class _Planner:
                 if end >= stop:
                     return stop
                 # A cut stores its prefix again, and an early one leaves room that may go unused.
-                return end - int((common[end:i:-1] + 0.05 * (total[end] - total[end:i:-1])).argmin())
+                return end - int(
+                    (common[end:i:-1] + 0.05 * (total[end] - total[end:i:-1])).argmin()
+                )
 
             return _cuts(stop, end_from, start)
 
         edges = np.append(np.flatnonzero(common == 0), len(samples))
         oversize = np.flatnonzero(size(edges[:-1], edges[1:]) > capacity)
         if len(oversize):
-            edges = np.unique(np.concatenate([edges, *(cut_tree(edges[i], edges[i + 1]) for i in oversize)]))
+            edges = np.unique(
+                np.concatenate([edges, *(cut_tree(edges[i], edges[i + 1]) for i in oversize)])
+            )
         members = samples.tolist()
         pieces = [members[start:end] for start, end in pairwise(edges.tolist())]
         bins = best_fit(size(edges[:-1], edges[1:]), capacity)
@@ -269,7 +302,9 @@ class _Planner:
 
     def _halves(self, batch: list[int]) -> tuple[list[int], list[int]] | None:
         """Cut at the weakest link, near the middle. In BSHD fewer rows can need more room."""
-        for at in np.lexsort((np.abs(np.arange(len(batch)) - len(batch) / 2), self.shared(batch))).tolist():
+        for at in np.lexsort(
+            (np.abs(np.arange(len(batch)) - len(batch) / 2), self.shared(batch))
+        ).tolist():
             if at and max(self.rows(batch[:at]), self.rows(batch[at:])) <= self.limit:
                 return batch[:at], batch[at:]
         return None
@@ -279,7 +314,10 @@ class _Planner:
         counts = np.array([len(batch) for batch in batches])
         batch = np.arange(len(batches)).repeat(counts)
         samples = np.fromiter(chain.from_iterable(batches), np.int64)
-        lengths, common = self.lengths[samples], self.shared(samples) * (np.diff(batch, prepend=-1) == 0)
+        lengths, common = (
+            self.lengths[samples],
+            self.shared(samples) * (np.diff(batch, prepend=-1) == 0),
+        )
         if self.layout == "thd":
             used = np.bincount(batch, self.spec.slots(lengths - common), len(batches))
             rows = [self.spec.total(int(size)) for size in used.tolist()]
@@ -287,9 +325,12 @@ class _Planner:
             longest = np.zeros_like(counts)
             np.maximum.at(longest, batch, lengths)
             rows = [
-                n * self.spec.width(size, n) for size, n in zip(longest.tolist(), counts.clip(1).tolist(), strict=True)
+                n * self.spec.width(size, n)
+                for size, n in zip(longest.tolist(), counts.clip(1).tolist(), strict=True)
             ]
-        costs = np.bincount(batch // len(ranks[0]), self.cost(lengths) - self.cost(common), len(ranks))
+        costs = np.bincount(
+            batch // len(ranks[0]), self.cost(lengths) - self.cost(common), len(ranks)
+        )
         order = self.order.tolist()
         return Plan(
             ranks=[[[order[i] for i in members] for members in rank] for rank in ranks],

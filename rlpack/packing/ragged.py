@@ -25,11 +25,19 @@ class Ragged:
     def of(cls, input_ids: Tensor, attention_mask: Tensor | None) -> "Ragged":
         """Read the layout of a batch, with one copy from its device."""
         if not isinstance(input_ids, Tensor) or input_ids.dim() < 2:
-            found = tuple(input_ids.shape) if isinstance(input_ids, Tensor) else type(input_ids).__name__
-            raise ValueError(f"input_ids must be a tensor of shape [batch, tokens] or jagged, got {found}")
+            found = (
+                tuple(input_ids.shape)
+                if isinstance(input_ids, Tensor)
+                else type(input_ids).__name__
+            )
+            raise ValueError(
+                f"input_ids must be a tensor of shape [batch, tokens] or jagged, got {found}"
+            )
         if input_ids.is_nested:
             if attention_mask is not None:
-                raise ValueError("jagged input_ids carry their own lengths: pass attention_mask=None")
+                raise ValueError(
+                    "jagged input_ids carry their own lengths: pass attention_mask=None"
+                )
             return cls._of_jagged(input_ids)
         count, width = input_ids.shape[:2]
         if attention_mask is None:
@@ -51,7 +59,9 @@ class Ragged:
             if host[0] == 0 and host[-1] == values.shape[0]:
                 return cls(sizes, offsets=offsets)
         else:
-            host, sizes = np.split(torch.cat([offsets, lengths]).cpu().long().numpy(), [len(offsets)])
+            host, sizes = np.split(
+                torch.cat([offsets, lengths]).cpu().long().numpy(), [len(offsets)]
+            )
         return cls(sizes, ranges(host[:-1], sizes), offsets=upload(boundaries(sizes), x.device))
 
     @cached_property
@@ -76,11 +86,15 @@ class Ragged:
                 return values, None
             other = Ragged._of_jagged(x)
             if not np.array_equal(other.lengths, self.lengths):
-                raise ValueError(f"{name} has lengths {other.lengths}, but the batch has lengths {self.lengths}")
+                raise ValueError(
+                    f"{name} has lengths {other.lengths}, but the batch has lengths {self.lengths}"
+                )
             return values, other.index
         if self.shape is not None:
             if x.shape[:2] != self.shape:
-                raise ValueError(f"{name} has shape {tuple(x.shape)}, but the batch has shape {self.shape}")
+                raise ValueError(
+                    f"{name} has shape {tuple(x.shape)}, but the batch has shape {self.shape}"
+                )
             return x.flatten(0, 1), self.index
         if self.offsets is None:
             return x, None
@@ -111,9 +125,13 @@ class Ragged:
         if response_mask is None:
             wanted = np.ones(self.starts[-1], bool)
         else:
-            wanted = download_mask(self.tokens(response_mask, "response_mask"), "response_mask").copy()
+            wanted = download_mask(
+                self.tokens(response_mask, "response_mask"), "response_mask"
+            ).copy()
             if wanted.ndim != 1:
-                raise ValueError(f"response_mask has shape {tuple(response_mask.shape)}, not [batch, tokens]")
+                raise ValueError(
+                    f"response_mask has shape {tuple(response_mask.shape)}, not [batch, tokens]"
+                )
         wanted[self.starts[:-1][self.lengths > 0]] = False
         return wanted
 
@@ -121,13 +139,21 @@ class Ragged:
         """[N, ...] in the caller's form, with 0 on padding."""
         if self.offsets is not None:
             # This is nested_tensor_from_jagged without its validation, which costs more than the gather.
-            from torch.nested._internal.nested_tensor import NestedTensor, nested_view_from_values_offsets
+            from torch.nested._internal.nested_tensor import (
+                NestedTensor,
+                nested_view_from_values_offsets,
+            )
 
             offsets, lengths = self.offsets.to(tokens.device), self.lengths.tolist() or [0]
-            extremes = {"min_seqlen": min(lengths), "max_seqlen": max(lengths)}  # to_padded_tensor reads them
+            extremes = {
+                "min_seqlen": min(lengths),
+                "max_seqlen": max(lengths),
+            }  # to_padded_tensor reads them
             if tokens.requires_grad:
                 return nested_view_from_values_offsets(tokens, offsets, **extremes)
-            return NestedTensor(tokens, offsets, _metadata_cache={k: torch.empty(n, 0) for k, n in extremes.items()})
+            return NestedTensor(
+                tokens, offsets, _metadata_cache={k: torch.empty(n, 0) for k, n in extremes.items()}
+            )
         if self.shape is None:
             return tokens
         if self.index is not None:
@@ -143,4 +169,8 @@ def _jagged_parts(x: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
     if not isinstance(x, NestedTensor):
         raise ValueError("a nested tensor must have layout=torch.jagged")
     values = x.values() if x.requires_grad else x._values
-    return values.movedim(x._ragged_idx - 1, 0) if x._ragged_idx > 1 else values, x._offsets, x._lengths
+    return (
+        values.movedim(x._ragged_idx - 1, 0) if x._ragged_idx > 1 else values,
+        x._offsets,
+        x._lengths,
+    )

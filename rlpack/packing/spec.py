@@ -79,7 +79,9 @@ class Spec:
     def width(self, longest: int, count: int) -> int:
         """BSHD: the padded width of `count` rows."""
         per_row = self._row_multiple // gcd(self._row_multiple, count)
-        return self._fit(longest, lcm(self._slot_multiple, self.cp * self._sequence_shards, per_row))
+        return self._fit(
+            longest, lcm(self._slot_multiple, self.cp * self._sequence_shards, per_row)
+        )
 
     def _fit(self, size: int, multiple: int) -> int:
         for bucket in self.buckets:

@@ -43,8 +43,15 @@ def assert_round_trip(
             if not actual.is_nested or not torch.equal(
                 *(torch.tensor(Ragged.of(t, None).lengths) for t in (actual, x))
             ):
-                raise AssertionError(f"the round trip did not return jagged samples of lengths {ragged.lengths}")
+                raise AssertionError(
+                    f"the round trip did not return jagged samples of lengths {ragged.lengths}"
+                )
             actual, expected = ragged.tokens(actual), ragged.tokens(expected)
         torch.testing.assert_close(
-            actual, expected, rtol=0, atol=0, equal_nan=True, msg=lambda why: f"the round trip changed the batch: {why}"
+            actual,
+            expected,
+            rtol=0,
+            atol=0,
+            equal_nan=True,
+            msg=lambda why: f"the round trip changed the batch: {why}",
         )

@@ -58,12 +58,18 @@ class Quantized:
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         block, bits = FORMATS[self.format][:2]
-        out = self.data.new_empty(*self.data.shape[:-1], self.data.shape[-1] * 8 // bits, dtype=dtype)
+        out = self.data.new_empty(
+            *self.data.shape[:-1], self.data.shape[-1] * 8 // bits, dtype=dtype
+        )
         signed = torch.tensor([*E2M1, *(-x for x in E2M1)], device=out.device)
         pairs = torch.cartesian_prod(signed, signed).flip(1)  # the two values of each FP4 byte
         for rows, blocks in _tiles(out, block[0]):
             data, scale = self.data[..., rows, :], self.scale[..., blocks, :].float()
-            values = widen(data) if bits == 8 else torch.nn.functional.embedding(data.int(), pairs).flatten(-2)
+            values = (
+                widen(data)
+                if bits == 8
+                else torch.nn.functional.embedding(data.int(), pairs).flatten(-2)
+            )
             if self.scale.dtype == torch.uint8:
                 scale = (scale - E8M0_ONE).exp2()
             if self.global_scale is not None:
@@ -76,9 +82,14 @@ def _tiles(weight: Tensor, block_rows: int) -> Iterator[tuple[slice, slice]]:
     """Bands of whole blocks that fit a cache: their rows, and their rows of scales."""
     if weight.numel():
         count = weight.shape[-2]
-        step = round_up(max(2 ** (26 if weight.is_cuda else 19) * count // weight.numel(), 1), block_rows)
+        step = round_up(
+            max(2 ** (26 if weight.is_cuda else 19) * count // weight.numel(), 1), block_rows
+        )
         for start in range(0, count, step):
-            yield slice(start, start + step), slice(start // block_rows, (start + step) // block_rows)
+            yield (
+                slice(start, start + step),
+                slice(start // block_rows, (start + step) // block_rows),
+            )
 
 
 def _check_format(format: str) -> None:
@@ -86,26 +97,42 @@ def _check_format(format: str) -> None:
         raise ValueError(f"unknown format {format!r}; choose from {', '.join(FORMATS)}")
 
 
-def skeleton(shape: Sequence[int], format: str, device: Any = None, name: str = "the weight") -> Quantized:
+def skeleton(
+    shape: Sequence[int], format: str, device: Any = None, name: str = "the weight"
+) -> Quantized:
     """A weight of zeros with every scale 1: valid before any weights arrive."""
     _check_format(format)
     (block_rows, block_columns), bits, scale_dtype, _ = FORMATS[format]
     if len(shape) < 2 or (block_rows == 1 and shape[-1] % block_columns):
         whole = f" with in a multiple of {block_columns}" * (block_rows == 1)
-        raise ValueError(f"{name} has shape {tuple(shape)}, but {format} needs [..., out, in]{whole}")
+        raise ValueError(
+            f"{name} has shape {tuple(shape)}, but {format} needs [..., out, in]{whole}"
+        )
     *experts, rows, columns = shape
     blocks = (*experts, -(-rows // block_rows), -(-columns // block_columns))
     return Quantized(
         format,
-        torch.zeros(*experts, rows, columns * bits // 8, dtype=E4M3 if bits == 8 else torch.uint8, device=device),
-        torch.full(blocks, E8M0_ONE if scale_dtype == torch.uint8 else 1, dtype=scale_dtype, device=device),
+        torch.zeros(
+            *experts,
+            rows,
+            columns * bits // 8,
+            dtype=E4M3 if bits == 8 else torch.uint8,
+            device=device,
+        ),
+        torch.full(
+            blocks, E8M0_ONE if scale_dtype == torch.uint8 else 1, dtype=scale_dtype, device=device
+        ),
         torch.ones(*experts, 1, device=device) if format == "nvfp4" else None,
     )
 
 
 def largest(x: Tensor) -> Tensor:
     """max|x| in fp32 with no temporary. It is NaN or infinite if any entry is."""
-    return torch.maximum(x.amax(), -x.amin()).float() if x.numel() else x.new_zeros((), dtype=torch.float32)
+    return (
+        torch.maximum(x.amax(), -x.amin()).float()
+        if x.numel()
+        else x.new_zeros((), dtype=torch.float32)
+    )
 
 
 def refuse_non_finite(name: str, magnitude: float | Tensor) -> None:
@@ -114,17 +141,23 @@ def refuse_non_finite(name: str, magnitude: float | Tensor) -> None:
 
 
 @torch.no_grad()
-def quantize(weight: Tensor, format: str, *, name: str = "the weight", amax: float | None = None) -> Quantized:
+def quantize(
+    weight: Tensor, format: str, *, name: str = "the weight", amax: float | None = None
+) -> Quantized:
     """Any strided view gives the same bytes as its contiguous copy, and the results are contiguous.
 
     `name` is for error messages. `amax` sets NVFP4's global scale, for weights that must share one.
     """
     out = skeleton(weight.shape, format, weight.device, name)
     if not weight.is_floating_point() or weight.itemsize == 1:
-        raise ValueError(f"{name} must be in a floating-point type of 16 bits or more, got {weight.dtype}")
+        raise ValueError(
+            f"{name} must be in a floating-point type of 16 bits or more, got {weight.dtype}"
+        )
     if weight.dim() > 2:
         for index, expert in enumerate(weight):
-            for whole, part in zip(out.tensors, quantize(expert, format, name=name, amax=amax).tensors, strict=True):
+            for whole, part in zip(
+                out.tensors, quantize(expert, format, name=name, amax=amax).tensors, strict=True
+            ):
                 whole[index] = part
         return out
     refuse_non_finite(name, magnitude := largest(weight))
@@ -133,7 +166,11 @@ def quantize(weight: Tensor, format: str, *, name: str = "the weight", amax: flo
     block_rows = FORMATS[format].block[0]
     for rows, blocks in _tiles(weight, block_rows):
         tile = weight[rows]
-        parts = quantize_blocks(tile, BLOCK) if block_rows > 1 else _groups(tile, format, out.global_scale)
+        parts = (
+            quantize_blocks(tile, BLOCK)
+            if block_rows > 1
+            else _groups(tile, format, out.global_scale)
+        )
         out.data[rows], out.scale[blocks] = parts
     return out
 
@@ -162,7 +199,9 @@ def _groups(tile: Tensor, format: str, global_scale: Tensor | None) -> tuple[Ten
     divisor = (scale if global_scale is None else scale / global_scale)[..., None]
     stored = scale.log2().round() + E8M0_ONE if global_scale is None else scale
     if FORMATS[format].bits == 8:
-        return torch.div(groups, divisor, out=magnitude).clamp_(-E4M3_MAX, E4M3_MAX).flatten(1), stored
+        return torch.div(groups, divisor, out=magnitude).clamp_(-E4M3_MAX, E4M3_MAX).flatten(
+            1
+        ), stored
     # E2M1 steps by 1/2 up to 2, by 1 up to 4 and by 2 beyond. Each line rounds ties to the even code.
     a = magnitude.div_(divisor)
     code = torch.minimum((2 * a).round_(), a.round().add_(2)).clamp_(max=7)

@@ -17,6 +17,12 @@ def expand_scales(scale: Tensor, shape: Sequence[int], name: str = "the weight")
     if scale.numel() == 1:
         return scale.float().reshape(()).expand(*experts, channels).contiguous()
     parts = scale.numel() // count
-    if tuple(scale.shape[: len(experts)]) != tuple(experts) or parts not in (1, 2, channels) or channels % parts:
-        raise ValueError(f"scales of shape {tuple(scale.shape)} do not fit {name} of shape {tuple(shape)}")
+    if (
+        tuple(scale.shape[: len(experts)]) != tuple(experts)
+        or parts not in (1, 2, channels)
+        or channels % parts
+    ):
+        raise ValueError(
+            f"scales of shape {tuple(scale.shape)} do not fit {name} of shape {tuple(shape)}"
+        )
     return scale.float().reshape(*experts, parts).repeat_interleave(channels // parts, -1)

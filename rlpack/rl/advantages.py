@@ -6,11 +6,15 @@ from torch import Tensor
 
 def group_advantages(rewards: Tensor, normalize: bool = True) -> Tensor:
     """GRPO: [groups, size] rewards less their group's mean. Exactly 0 where a group's rewards are all equal."""
-    centred = (rewards - rewards.mean(1, keepdim=True)) * (rewards != rewards[:, :1]).any(1, keepdim=True)
+    centred = (rewards - rewards.mean(1, keepdim=True)) * (rewards != rewards[:, :1]).any(
+        1, keepdim=True
+    )
     return centred / (rewards.std(1, keepdim=True) + 1e-6) if normalize else centred
 
 
-def gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float) -> tuple[Tensor, Tensor]:
+def gae(
+    rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float
+) -> tuple[Tensor, Tensor]:
     """[B, S] advantages and returns, for [B] rewards paid on the last token of the boolean mask.
 
     values[t] is for the state before token t. Gaps in the mask, such as tool output, are stepped over.
@@ -19,7 +23,9 @@ def gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float)
     following = torch.zeros_like(rewards)
     for t in reversed(mask.any(0).nonzero()[:, 0].tolist()):
         on = mask[:, t]
-        running = torch.where(on, unpaid + gamma * (following + lam * running) - values[:, t], running)
+        running = torch.where(
+            on, unpaid + gamma * (following + lam * running) - values[:, t], running
+        )
         following, unpaid = torch.where(on, values[:, t], following), unpaid * ~on
         advantages[:, t] = running * on
     return advantages, advantages + values * mask

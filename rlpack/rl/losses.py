@@ -11,7 +11,9 @@ AGGREGATIONS = ("token_mean", "sequence_mean")
 def token_weights(mask: Tensor, aggregation: str) -> Tensor:
     """[B, S] weights that add up to 1 over the mask."""
     if aggregation not in AGGREGATIONS:
-        raise ValueError(f"unknown aggregation {aggregation!r}; choose from {', '.join(AGGREGATIONS)}")
+        raise ValueError(
+            f"unknown aggregation {aggregation!r}; choose from {', '.join(AGGREGATIONS)}"
+        )
     if aggregation == "token_mean":
         return mask / mask.sum().clamp(min=1)
     return mask / (mask.sum(1, keepdim=True) * mask.any(1).sum()).clamp(min=1)
@@ -51,7 +53,9 @@ class PolicyLoss:
         """Without old log-probs the step is on-policy. Rollout log-probs turn truncated importance sampling on."""
         old = log_probs.detach() if old_log_probs is None else old_log_probs
         ratio = (log_probs - old).clamp(max=20).exp()
-        loss = -torch.minimum(ratio * advantages, ratio.clamp(1 - self.clip, 1 + self.clip) * advantages)
+        loss = -torch.minimum(
+            ratio * advantages, ratio.clamp(1 - self.clip, 1 + self.clip) * advantages
+        )
         if rollout_log_probs is not None:
             loss = loss * (old - rollout_log_probs).exp().clamp(max=self.importance_cap)
         if self.kl_coef:
@@ -67,6 +71,10 @@ class ValueLoss:
 
     clip: float = 0.5
 
-    def __call__(self, values: Tensor, *, weights: Tensor, returns: Tensor, old_values: Tensor) -> Tensor:
+    def __call__(
+        self, values: Tensor, *, weights: Tensor, returns: Tensor, old_values: Tensor
+    ) -> Tensor:
         clipped = values.clamp(old_values - self.clip, old_values + self.clip)
-        return weights * torch.maximum((values - returns).square(), (clipped - returns).square()) / 2
+        return (
+            weights * torch.maximum((values - returns).square(), (clipped - returns).square()) / 2
+        )

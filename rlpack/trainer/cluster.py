@@ -46,7 +46,11 @@ def private_environment() -> Iterator[None]:
 def connect(address: str | None, slots: int) -> Iterator[Any]:
     """Join a cluster, or start a private one with room for `slots` workers, however few the cores."""
     own_home = os.environ.get("HOME", str(Path.home()))
-    with mock.patch.dict(os.environ, LOCAL if is_local(address) else {}) if address else private_environment():
+    with (
+        mock.patch.dict(os.environ, LOCAL if is_local(address) else {})
+        if address
+        else private_environment()
+    ):
         import ray  # it reads the environment on import
 
         options: dict[str, Any] = {"_node_ip_address": "127.0.0.1"} if is_local(address) else {}
@@ -54,9 +58,13 @@ def connect(address: str | None, slots: int) -> Iterator[Any]:
             options |= {"include_dashboard": False, "num_cpus": slots}
         try:
             # A signal to our process group must not end Ray before the run is saved. Ray still dies with us.
-            apart = partial(ray._private.services.ConsolePopen, start_new_session=sys.platform == "linux")
+            apart = partial(
+                ray._private.services.ConsolePopen, start_new_session=sys.platform == "linux"
+            )
             with mock.patch("ray._private.services.ConsolePopen", apart):
-                context = ray.init(address=address or "local", logging_level=logging.ERROR, **options)
+                context = ray.init(
+                    address=address or "local", logging_level=logging.ERROR, **options
+                )
             os.environ["HOME"] = own_home
             yield context
         finally:
@@ -86,24 +94,38 @@ class _Host:
 class Workers:
     """Ray actors in bundles, each of which lies on one node."""
 
-    def __init__(self, bundles: Sequence[int], address: str | None, gpus: bool | None, timeout: float) -> None:
+    def __init__(
+        self, bundles: Sequence[int], address: str | None, gpus: bool | None, timeout: float
+    ) -> None:
         import ray
 
         self.timeout, self.hosts = timeout, list[Any]()
         available = ray.cluster_resources()
         gpu = int(available.get("GPU", 0) > 0 if gpus is None else gpus)
         if gpu * sum(bundles) > available.get("GPU", 0) and address is None:
-            raise ValueError(f"the layout needs {sum(bundles)} GPUs, but there are {available.get('GPU', 0):.0f}")
-        self.group = ray.util.placement_group([{"CPU": n, "GPU": n * gpu} for n in bundles], strategy="PACK")
+            raise ValueError(
+                f"the layout needs {sum(bundles)} GPUs, but there are {available.get('GPU', 0):.0f}"
+            )
+        self.group = ray.util.placement_group(
+            [{"CPU": n, "GPU": n * gpu} for n in bundles], strategy="PACK"
+        )
         if not self.group.wait(min(PLACEMENT_SECONDS, timeout)):
             self.close()
-            raise ValueError(f"the cluster has no room for bundles of {list(bundles)} workers: it has {available}")
-        environment = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"} | ({} if gpu else {"CUDA_VISIBLE_DEVICES": ""})
+            raise ValueError(
+                f"the cluster has no room for bundles of {list(bundles)} workers: it has {available}"
+            )
+        environment = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"} | (
+            {} if gpu else {"CUDA_VISIBLE_DEVICES": ""}
+        )
         if is_local(address):
             environment |= LOOPBACK | {"HOME": os.environ["HOME"]}
         for index, size in enumerate(bundles):
-            placement = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(self.group, index)
-            host = ray.remote(_Host).options(num_cpus=1, num_gpus=gpu, scheduling_strategy=placement)
+            placement = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(
+                self.group, index
+            )
+            host = ray.remote(_Host).options(
+                num_cpus=1, num_gpus=gpu, scheduling_strategy=placement
+            )
             self.hosts += [host.remote(environment) for _ in range(size)]
 
     def wait(self, calls: Sequence[Any], what: str) -> list[Any]:
@@ -117,15 +139,21 @@ class Workers:
                 done, pending = ray.wait(pending, timeout=1)
                 ray.get(done)
                 if pending and time.monotonic() > deadline:
-                    raise WorkerLost(f"{what} is stuck: it took over {allowed:g} s (trainer.timeout_seconds)")
+                    raise WorkerLost(
+                        f"{what} is stuck: it took over {allowed:g} s (trainer.timeout_seconds)"
+                    )
             return ray.get(list(calls))
         except ray.exceptions.RayTaskError as error:
             if isinstance(error.cause, ValueError | OSError):
-                raise (ValueError if isinstance(error.cause, ValueError) else OSError)(str(error.cause)) from error
+                raise (ValueError if isinstance(error.cause, ValueError) else OSError)(
+                    str(error.cause)
+                ) from error
             # A rank often reports a broken connection before Ray reports that its peer has died.
             raise WorkerLost(f"{what} failed: {error}") from error
         except ray.exceptions.RayError as error:
-            raise WorkerLost(f"a worker died during {what}: {str(error).splitlines()[0]}") from error
+            raise WorkerLost(
+                f"a worker died during {what}: {str(error).splitlines()[0]}"
+            ) from error
 
     def close(self) -> None:
         import ray

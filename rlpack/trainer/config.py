@@ -29,16 +29,24 @@ def load(overrides: Sequence[str] = (), file: Path | None = None) -> Config:
             raise ValueError(f"{file} must hold keys and values")
         overrides = [_as_typed(override) for override in overrides]
         given = {override.split("=")[0] for override in overrides}
-        groups = [f"{k}={settings.pop(k)}" for k in ("algorithm", "preset") if isinstance(settings.get(k), str)]
+        groups = [
+            f"{k}={settings.pop(k)}"
+            for k in ("algorithm", "preset")
+            if isinstance(settings.get(k), str)
+        ]
         if isinstance(settings.get("algorithm"), dict) and "name" in settings["algorithm"]:
             groups.append(f"algorithm={settings['algorithm'].pop('name')}")
         overrides = [*(group for group in groups if group.split("=")[0] not in given), *overrides]
         store.store("your_file", settings)
         with initialize_config_dir(str(CONFIGS), version_base="1.3"):
             composed = compose("train", overrides)
-            if composed.model.name == TINY and not any(override.startswith("preset=") for override in overrides):
+            if composed.model.name == TINY and not any(
+                override.startswith("preset=") for override in overrides
+            ):
                 composed = compose("train", ["preset=tiny", *overrides])
-        config = cast(Config, OmegaConf.to_object(OmegaConf.merge(Config, OmegaConf.to_container(composed))))
+        config = cast(
+            Config, OmegaConf.to_object(OmegaConf.merge(Config, OmegaConf.to_container(composed)))
+        )
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         cause = error.__cause__ if isinstance(error.__cause__, OmegaConfBaseException) else error
         key = getattr(cause, "full_key", None)
@@ -53,7 +61,9 @@ def _as_typed(override: str) -> str:
     key, _, value = override.partition("=")
     if key == "algorithm.name":  # an algorithm brings its own defaults
         return f"algorithm={value}"
-    is_text = any(name == key and field.type in (str, str | None) for name, _, field in leaves(Config()))
+    is_text = any(
+        name == key and field.type in (str, str | None) for name, _, field in leaves(Config())
+    )
     if is_text and value not in ("", "null") and value[0] not in "'\"":
         return f"{key}={QuotedString(value, Quote.single).with_quotes()}"
     return override
@@ -72,19 +82,27 @@ def leaves(section: Any, prefix: str = "") -> Iterator[tuple[str, Any, dataclass
 def _check(config: Config) -> None:
     for key, value, field in leaves(config):
         if value not in (choices := field.metadata.get("choices", (value,))):
-            raise ValueError(f"{key}={value} is not one of {', '.join(str(c) for c in choices if c is not None)}")
+            raise ValueError(
+                f"{key}={value} is not one of {', '.join(str(c) for c in choices if c is not None)}"
+            )
         low, high = field.metadata.get("range", (None, None))
         if value is not None and low is not None and not low <= value <= high:
             raise ValueError(f"{key}={value} must be between {low} and {high}")
     algorithm, rollout, parallel = config.algorithm, config.rollout, config.parallel
     if algorithm.name == "grpo" and rollout.group < 2:
-        raise ValueError("algorithm=grpo compares responses to one prompt, so it needs rollout.group of 2 or more")
+        raise ValueError(
+            "algorithm=grpo compares responses to one prompt, so it needs rollout.group of 2 or more"
+        )
     if algorithm.mini_batches > rollout.prompts:
-        raise ValueError(f"algorithm.mini_batches={algorithm.mini_batches} exceeds rollout.prompts={rollout.prompts}")
+        raise ValueError(
+            f"algorithm.mini_batches={algorithm.mini_batches} exceeds rollout.prompts={rollout.prompts}"
+        )
     if config.data.eval_path and config.data.holdout:
         raise ValueError("set data.eval_path or data.holdout, not both")
     if config.model.name == TINY and (config.data.path or config.data.eval_path):
-        raise ValueError("the tiny model knows only its built-in task: set model.name to train on your data")
+        raise ValueError(
+            "the tiny model knows only its built-in task: set model.name to train on your data"
+        )
     if config.model.fp8 == "none":
         config.model.fp8 = None
     if algorithm.importance_sampling is None:

@@ -54,7 +54,9 @@ class KvCache(Cache):
         return order
 
 
-def _attention(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any) -> Any:
+def _attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any
+) -> Any:
     """One token's query heads go in as several queries of the key head that they share."""
     samples, heads, tokens, d = query.shape
     if tokens > 1:

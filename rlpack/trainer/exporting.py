@@ -15,11 +15,15 @@ def export_run(run: Path, target: Path, format: str = "bf16", step: int | None =
         run, step = run.resolve().parents[1], int(run.resolve().name.removeprefix("step_"))
     folder = RunFolder(run)
     if not (steps := folder.steps()) or step not in (None, *steps):
-        raise ValueError(f"{run} has no checkpoint{f' of step {step}, only {steps}' if steps else ''}")
+        raise ValueError(
+            f"{run} has no checkpoint{f' of step {step}, only {steps}' if steps else ''}"
+        )
     if target.exists() and any(target.iterdir()):
         raise ValueError(f"{target} is not empty")
     actor = Actor(families.read_config(folder.model), backend="torch")
     actor.folder = folder.model
     checkpoint.load(folder.checkpoint(step or steps[-1]) / "actor", actor)
     quantization = None if format in ("bf16", "fp32") else format
-    actor.save_pretrained(target, quantization, dtype=torch.float32 if format == "fp32" else torch.bfloat16)
+    actor.save_pretrained(
+        target, quantization, dtype=torch.float32 if format == "fp32" else torch.bfloat16
+    )

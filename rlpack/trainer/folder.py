@@ -40,7 +40,9 @@ FREE = (
 
 
 def identity(config: Config, data_digest: str) -> dict[str, Any]:
-    return {key: value for key, value, _ in leaves(config) if not key.startswith(FREE)} | {"data": data_digest}
+    return {key: value for key, value, _ in leaves(config) if not key.startswith(FREE)} | {
+        "data": data_digest
+    }
 
 
 def default_path(config: Config, data_digest: str) -> Path:
@@ -73,7 +75,9 @@ def _read_versioned(path: Path) -> dict[str, Any]:
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"{path} is not rlpack's, or is damaged: {error!r}") from None
     if version != FORMAT:
-        raise ValueError(f"{path} has format {version}, but this rlpack reads format {FORMAT}: upgrade rlpack")
+        raise ValueError(
+            f"{path} has format {version}, but this rlpack reads format {FORMAT}: upgrade rlpack"
+        )
     return stored
 
 
@@ -96,17 +100,23 @@ class RunFolder:
                 # A setting added since the run began had its default then.
                 theirs = identity(Config(), "") | _read_versioned(record)["identity"]
                 changed = [
-                    f"{key} was {theirs[key]}, not {value}" for key, value in mine.items() if theirs[key] != value
+                    f"{key} was {theirs[key]}, not {value}"
+                    for key, value in mine.items()
+                    if theirs[key] != value
                 ]
                 if changed and (self.steps() or self._has_metrics()):
                     raise ValueError(
                         f"{self.path} belongs to another run: {'; '.join(changed)}. Set trainer.output_dir"
                     )
             elif taken := [name for name in OWN_NAMES if (self.path / name).exists()]:
-                raise ValueError(f"{self.path} holds {taken[0]} but no run.json. Set another trainer.output_dir")
+                raise ValueError(
+                    f"{self.path} holds {taken[0]} but no run.json. Set another trainer.output_dir"
+                )
             write_whole(record, json.dumps({"format": FORMAT, "identity": mine}, indent=2))
             if not self.steps():
-                self._keep_model(model, ("*",) if config.model.name == TINY else ("config.json", *COMPANIONS))
+                self._keep_model(
+                    model, ("*",) if config.model.name == TINY else ("config.json", *COMPANIONS)
+                )
             yield
 
     def _keep_model(self, source: Path, patterns: tuple[str, ...]) -> None:
@@ -127,7 +137,9 @@ class RunFolder:
         _read_versioned((path := self.checkpoints / f"step_{step}") / "state.json")
         return path
 
-    def save(self, step: int, write: Callable[[Path], None], state: dict[str, Any], keep: int) -> None:
+    def save(
+        self, step: int, write: Callable[[Path], None], state: dict[str, Any], keep: int
+    ) -> None:
         """Older checkpoints go only once the new one is on disk."""
         for leftover in self.checkpoints.glob("partial_*"):
             shutil.rmtree(leftover, ignore_errors=True)
@@ -135,15 +147,25 @@ class RunFolder:
         try:
             partial.mkdir(parents=True)
             write(partial)
-            (partial / "state.json").write_text(json.dumps({"format": FORMAT, "step": step} | state))
+            (partial / "state.json").write_text(
+                json.dumps({"format": FORMAT, "step": step} | state)
+            )
             for path in (*partial.rglob("*"), partial):
                 _flush(path)
         except OSError as error:
             shutil.rmtree(partial, ignore_errors=True)
             free = shutil.disk_usage(self.path).free / 2**20
-            kept = f"that of step {self.steps()[-1]} is whole" if self.steps() else "there is no earlier one"
-            raise OSError(f"cannot save step {step}, with {free:,.0f} MiB of disk free; {kept}. {error}") from error
+            kept = (
+                f"that of step {self.steps()[-1]} is whole"
+                if self.steps()
+                else "there is no earlier one"
+            )
+            raise OSError(
+                f"cannot save step {step}, with {free:,.0f} MiB of disk free; {kept}. {error}"
+            ) from error
         partial.rename(self.checkpoints / f"step_{step}")
         _flush(self.checkpoints)
         for old in self.steps()[:-keep]:
-            shutil.rmtree((self.checkpoints / f"step_{old}").rename(self.checkpoints / f"partial_{old}"))
+            shutil.rmtree(
+                (self.checkpoints / f"step_{old}").rename(self.checkpoints / f"partial_{old}")
+            )

@@ -25,7 +25,9 @@ MAX_NON_FINITE_STEPS = 5
 def train(config: Config) -> Path:
     """Run, or resume, until `trainer.steps` or a signal. Returns the output folder."""
     with contextlib.ExitStack() as stack:
-        setup = Setup(config, Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rlpack-"))))
+        setup = Setup(
+            config, Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rlpack-")))
+        )
         digest = setup.data_digest()
         folder = RunFolder(Path(config.trainer.output_dir or default_path(config, digest)))
         stack.enter_context(folder.claim(config, digest, setup.folder))
@@ -33,7 +35,9 @@ def train(config: Config) -> Path:
             log.info(f"{folder.path} has already reached step {done}; raise trainer.steps to go on")
             return folder.path
         log.info(f"{f'resuming after step {done}' if done else 'starting'} in {folder.path}")
-        stack.enter_context(cluster.connect(config.ray.address, rank_count(config) + config.rollout.workers))
+        stack.enter_context(
+            cluster.connect(config.ray.address, rank_count(config) + config.rollout.workers)
+        )
         stop = stack.enter_context(_stop_on_signal())
         failures: list[int] = []
         while True:
@@ -43,7 +47,9 @@ def train(config: Config) -> Path:
             except cluster.WorkerLost as error:
                 failures.append(done := _done(folder))
                 if stop.is_set() or failures.count(done) > config.trainer.max_restarts:
-                    raise cluster.WorkerLost(f"{error}\nThe same command resumes after step {done}.") from error
+                    raise cluster.WorkerLost(
+                        f"{error}\nThe same command resumes after step {done}."
+                    ) from error
                 log.warning(f"{error}\nrestarting after step {done}")
 
 
@@ -61,7 +67,11 @@ def _stop_on_signal() -> Iterator[threading.Event]:
         log.warning("\nstopping once this step is saved; signal again to stop at once")
         stop.set()
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    numbers = (
+        (signal.SIGINT, signal.SIGTERM)
+        if threading.current_thread() is threading.main_thread()
+        else ()
+    )
     before = {number: signal.signal(number, handle) for number in numbers}
     try:
         yield stop
@@ -79,12 +89,24 @@ def _attempt(setup: Setup, folder: RunFolder, stop: threading.Event) -> None:
             for number in range(done + 1, trainer.steps + 1):
                 metrics = _step(Step(setup, team, number), first=number == done + 1)
                 report.add(metrics)
-                if bad := [name for name in ("grad_norm", "critic_grad_norm") if metrics.get(name, 0) is None]:
-                    log.warning(f"\nstep {number}: {bad[0]} is not finite, so that update was left out")
+                if bad := [
+                    name
+                    for name in ("grad_norm", "critic_grad_norm")
+                    if metrics.get(name, 0) is None
+                ]:
+                    log.warning(
+                        f"\nstep {number}: {bad[0]} is not finite, so that update was left out"
+                    )
                 if (non_finite := non_finite + 1 if bad else 0) == MAX_NON_FINITE_STEPS:
-                    raise ValueError(f"{non_finite} steps in a row had a gradient that is not finite")
+                    raise ValueError(
+                        f"{non_finite} steps in a row had a gradient that is not finite"
+                    )
                 stopping = stop.is_set()
-                if stopping or number == trainer.steps or (trainer.save_every and number % trainer.save_every == 0):
+                if (
+                    stopping
+                    or number == trainer.steps
+                    or (trainer.save_every and number % trainer.save_every == 0)
+                ):
                     state = {"seed": config.seed, "prompts_dealt": number * config.rollout.prompts}
                     folder.save(number, lambda path: team.call("save", path), state, trainer.keep)
                     report.plot()

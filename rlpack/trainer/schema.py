@@ -130,7 +130,9 @@ class Optim:
 class Packing:
     layout: str = one_of("thd", "bshd")
     """Only thd shares prefixes."""
-    recipe: str | None = one_of(None, "none", "delayed", "tensorwise", "blockwise", "mxfp8", "nvfp4")
+    recipe: str | None = one_of(
+        None, "none", "delayed", "tensorwise", "blockwise", "mxfp8", "nvfp4"
+    )
     """The alignment. It follows `model.fp8`, and is blockwise without it."""
     max_tokens: int | None = at_least(1, None)
     """Padded rows of a micro-batch on a rank. Unset: 8,192, or what the longest sample needs."""

@@ -16,8 +16,12 @@ from rlpack.trainer.schema import Config
 class Team:
     def __init__(self, config: Config) -> None:
         self.config, ranks, tp = config, rank_count(config), config.parallel.tp
-        bundles = [tp] * (ranks // tp) + [1] * config.rollout.workers  # consecutive ranks form a tp group
-        self.workers = cluster.Workers(bundles, config.ray.address, config.ray.gpus, config.trainer.timeout_seconds)
+        bundles = [tp] * (ranks // tp) + [
+            1
+        ] * config.rollout.workers  # consecutive ranks form a tp group
+        self.workers = cluster.Workers(
+            bundles, config.ray.address, config.ray.gpus, config.trainer.timeout_seconds
+        )
         self.trainers = self.workers.hosts[:ranks]
         self.generators = self.workers.hosts[ranks:] or self.trainers
         self._scratch = tempfile.TemporaryDirectory(prefix="rlpack-")
@@ -33,14 +37,28 @@ class Team:
         kinds = ["TrainWorker" if host in self.trainers else "RolloutWorker" for host in hosts]
         builds = zip(hosts, kinds, addresses, strict=True)
         wait(
-            [h.build.remote(f"rlpack.trainer.worker:{k}", self.config, model, crowd[a]) for h, k, a in builds],
+            [
+                h.build.remote(f"rlpack.trainer.worker:{k}", self.config, model, crowd[a])
+                for h, k, a in builds
+            ],
             "start-up",
         )
-        meeting: Any = f"{self._scratch.name}/store"  # a file, so that a local run opens no port for it
+        meeting: Any = (
+            f"{self._scratch.name}/store"  # a file, so that a local run opens no port for it
+        )
         if not cluster.is_local(self.config.ray.address):
-            meeting = addresses[0], wait([hosts[0].call.remote("open_store", addresses[0])], "start-up")[0]
+            meeting = (
+                addresses[0],
+                wait([hosts[0].call.remote("open_store", addresses[0])], "start-up")[0],
+            )
         ranks = len(self.trainers)
-        wait([h.call.remote("start", rank, ranks, meeting, resume) for rank, h in enumerate(self.trainers)], "start-up")
+        wait(
+            [
+                h.call.remote("start", rank, ranks, meeting, resume)
+                for rank, h in enumerate(self.trainers)
+            ],
+            "start-up",
+        )
 
     def call(self, method: str, *args: Any) -> Any:
         """Call every rank, and return the first one's result."""
@@ -64,7 +82,10 @@ class Team:
 
     def generate(self, jobs: Sequence[Job], sampling: Sampling) -> list[Sample]:
         share = -(-len(jobs) // len(self.generators))
-        calls = [h.call.remote("generate", jobs[i * share :][:share], sampling) for i, h in enumerate(self.generators)]
+        calls = [
+            h.call.remote("generate", jobs[i * share :][:share], sampling)
+            for i, h in enumerate(self.generators)
+        ]
         return list(chain.from_iterable(self.workers.wait(calls, "generate")))
 
     def close(self) -> None:

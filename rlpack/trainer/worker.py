@@ -38,7 +38,9 @@ class RolloutWorker:
     def rollout(self) -> Rollout:
         if self._rollout is None:
             hf = families.read_config(self.folder)
-            self._rollout = TransformersRollout(hf, self.options["dtype"], self.config.rollout.batch_size)
+            self._rollout = TransformersRollout(
+                hf, self.options["dtype"], self.config.rollout.batch_size
+            )
         return self._rollout
 
     def receive(self, bucket: export.Bucket) -> None:
@@ -56,20 +58,37 @@ class TrainWorker(RolloutWorker):
         self.store = dist.TCPStore(host, 0, is_master=True, wait_for_workers=False)
         return self.store.port
 
-    def start(self, rank: int, ranks: int, meeting: str | tuple[str, int], resume: Path | None) -> None:
+    def start(
+        self, rank: int, ranks: int, meeting: str | tuple[str, int], resume: Path | None
+    ) -> None:
         config, self.first = self.config, rank == 0
-        store = dist.FileStore(meeting, ranks) if isinstance(meeting, str) else dist.TCPStore(*meeting)
+        store = (
+            dist.FileStore(meeting, ranks) if isinstance(meeting, str) else dist.TCPStore(*meeting)
+        )
         timeout = timedelta(seconds=config.trainer.timeout_seconds)
-        dist.init_process_group(parallel.backend(), store=store, rank=rank, world_size=ranks, timeout=timeout)
+        dist.init_process_group(
+            parallel.backend(), store=store, rank=rank, world_size=ranks, timeout=timeout
+        )
         parallel.join(self.options["parallel"], timeout / timedelta(minutes=1))
 
         self.actor = Actor.from_pretrained(self.folder, **self.options)
-        self.reference = Actor.from_pretrained(self.folder, **self.options) if config.algorithm.kl_coef else None
-        self.critic = Critic.from_pretrained(self.folder, **self.options) if config.algorithm.name == "ppo" else None
-        settings: dict[str, Any] = {"weight_decay": config.optim.weight_decay, "clip_grad": config.optim.clip_grad}
+        self.reference = (
+            Actor.from_pretrained(self.folder, **self.options) if config.algorithm.kl_coef else None
+        )
+        self.critic = (
+            Critic.from_pretrained(self.folder, **self.options)
+            if config.algorithm.name == "ppo"
+            else None
+        )
+        settings: dict[str, Any] = {
+            "weight_decay": config.optim.weight_decay,
+            "clip_grad": config.optim.clip_grad,
+        }
         self.optimizers = {"actor": Optimizer(self.actor, lr=config.optim.lr, **settings)}
         if self.critic:
-            self.optimizers["critic"] = Optimizer(self.critic, lr=config.optim.critic_lr, **settings)
+            self.optimizers["critic"] = Optimizer(
+                self.critic, lr=config.optim.critic_lr, **settings
+            )
         for name, optimizer in self.optimizers.items() if resume else ():
             checkpoint.load(Path(resume or "", name), optimizer.model, optimizer)
 
@@ -88,15 +107,25 @@ class TrainWorker(RolloutWorker):
     def next_bucket(self, first: bool) -> export.Bucket | None:
         """For rollout workers of their own: the next bucket, on the host, or None after the last."""
         if first:
-            self.buckets: Iterator[export.Bucket] = self.actor.export(self.config.rollout.quantization)
+            self.buckets: Iterator[export.Bucket] = self.actor.export(
+                self.config.rollout.quantization
+            )
         bucket = next(self.buckets, None)
-        return {name: weight.to("cpu") for name, weight in bucket.items()} if bucket and self.first else None
+        return (
+            {name: weight.to("cpu") for name, weight in bucket.items()}
+            if bucket and self.first
+            else None
+        )
 
     @torch.no_grad()
     def score(self, role: str, batch: Batch) -> Tensor | None:
         """The critic's values, or the actor's or the reference's log-probs."""
         model: PackedModel = getattr(self, role)
-        out = model(*batch) if role == "critic" else model(*batch, temperature=self.config.rollout.temperature)[0]
+        out = (
+            model(*batch)
+            if role == "critic"
+            else model(*batch, temperature=self.config.rollout.temperature)[0]
+        )
         return out if self.first else None
 
     def update(
@@ -105,9 +134,15 @@ class TrainWorker(RolloutWorker):
         optimizer = self.optimizers["actor" if isinstance(loss, PolicyLoss) else "critic"]
         if isinstance(loss, PolicyLoss):
             temperature, router = self.config.rollout.temperature, self.config.algorithm.router_coef
-            out = self.actor.backward(*batch, loss, fields, temperature=temperature, router_loss=router)._asdict()
+            out = self.actor.backward(
+                *batch, loss, fields, temperature=temperature, router_loss=router
+            )._asdict()
         else:
             assert self.critic is not None
             out = {"loss": self.critic.backward(*batch, loss, fields)[0]}
-        out |= {"loss": float(out["loss"]), "grad_norm": optimizer.step(lr), "plan": optimizer.model.last_plan}
+        out |= {
+            "loss": float(out["loss"]),
+            "grad_norm": optimizer.step(lr),
+            "plan": optimizer.model.last_plan,
+        }
         return out if self.first else None

@@ -21,10 +21,15 @@ FORMATS = [None, *quant.FORMATS]
 
 
 def as_bytes(buckets):
-    parts = {name: getattr(weight, "tensors", [weight]) for bucket in buckets for name, weight in bucket.items()}
+    parts = {
+        name: getattr(weight, "tensors", [weight])
+        for bucket in buckets
+        for name, weight in bucket.items()
+    }
     assert all(x.is_contiguous() for tensors in parts.values() for x in tensors)
     return {
-        name: [(x.shape, x.view(torch.uint8).numpy().tobytes()) for x in tensors] for name, tensors in parts.items()
+        name: [(x.shape, x.view(torch.uint8).numpy().tobytes()) for x in tensors]
+        for name, tensors in parts.items()
     }
 
 
@@ -73,18 +78,24 @@ def test_258_columns_over_two_ranks_equal_the_whole(folders):
 def hold_like_te(actor):
     """Attach what a Transformer Engine FP8 parameter has: bytes, and scales padded to a multiple of 4."""
     for parameter in {
-        id(s.parameter): s.parameter for s in mapping.shards(actor.chunks) if export.is_quantized(s.name)
+        id(s.parameter): s.parameter
+        for s in mapping.shards(actor.chunks)
+        if export.is_quantized(s.name)
     }.values():
         q = quant.quantize(parameter, "fp8_block")
         parameter._is_2D_scaled, parameter._rowwise_data = True, q.data.view(torch.uint8)
-        parameter._rowwise_scale_inv = torch.nn.functional.pad(2 * q.scale, (0, -q.scale.shape[1] % 4), value=torch.nan)
+        parameter._rowwise_scale_inv = torch.nn.functional.pad(
+            2 * q.scale, (0, -q.scale.shape[1] % 4), value=torch.nan
+        )
 
 
 def held_export(folder, parallel):
     actor = Actor.from_pretrained(folder, parallel=parallel)
     hold_like_te(actor)
     with contiguous_collectives():
-        return {name: weight for bucket in actor.export("fp8_block") for name, weight in bucket.items()}
+        return {
+            name: weight for bucket in actor.export("fp8_block") for name, weight in bucket.items()
+        }
 
 
 @pytest.mark.parametrize("axes", [dict(tp=2), dict(pp=2)], ids=str)
@@ -103,7 +114,11 @@ def test_parameters_held_in_fp8_go_out_as_they_are(folders, axes):
 
 
 def trimmed_broadcast():
-    padded, seen, stock = torch.arange(16.0).view(2, 2, 4) * (dist.get_rank() == 0), [], dist.broadcast
+    padded, seen, stock = (
+        torch.arange(16.0).view(2, 2, 4) * (dist.get_rank() == 0),
+        [],
+        dist.broadcast,
+    )
     with mock.patch.object(dist, "broadcast", lambda x, source: (seen.append(x), stock(x, source))):
         export.broadcast(padded[..., :3], 0)
         trimmed = padded[..., :3].clone()
@@ -113,7 +128,10 @@ def trimmed_broadcast():
 
 def test_only_a_trimmed_tensor_is_copied_for_a_collective():
     for trimmed, seen in ranks.run(2, trimmed_broadcast):
-        assert torch.equal(trimmed, torch.arange(16.0).view(2, 2, 4)[..., :3]) and seen == [(True, False), (True, True)]
+        assert torch.equal(trimmed, torch.arange(16.0).view(2, 2, 4)[..., :3]) and seen == [
+            (True, False),
+            (True, True),
+        ]
 
 
 def poisoned(folder):
@@ -126,7 +144,10 @@ def poisoned(folder):
 
 
 def test_a_non_finite_weight_is_refused_on_every_rank(folders):
-    assert ranks.run(2, poisoned, folders()) == ["model.layers.2.mlp.down_proj.weight is not finite: it holds inf"] * 2
+    assert (
+        ranks.run(2, poisoned, folders())
+        == ["model.layers.2.mlp.down_proj.weight is not finite: it holds inf"] * 2
+    )
 
 
 class LiveBytes(TorchDispatchMode):
@@ -138,10 +159,14 @@ class LiveBytes(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         out = func(*args, **kwargs or {})
-        self.sizes = {storage: size for storage, size in self.sizes.items() if not storage.expired()}
+        self.sizes = {
+            storage: size for storage, size in self.sizes.items() if not storage.expired()
+        }
         for x in out if isinstance(out, tuple | list) else [out]:
             if torch.is_tensor(x) and not x.is_meta:
-                self.sizes.setdefault(StorageWeakRef(x.untyped_storage()), x.untyped_storage().nbytes())
+                self.sizes.setdefault(
+                    StorageWeakRef(x.untyped_storage()), x.untyped_storage().nbytes()
+                )
         self.peak = max(self.peak, sum(self.sizes.values()))
         return out
 
@@ -164,7 +189,9 @@ def test_export_stays_within_its_bucket(folders):
 def test_fp8_halves_the_quantised_layers(folders):
     (bucket,) = Actor.from_pretrained(folders(**WIDE)).export("fp8_block")
     layers = [weight for weight in bucket.values() if isinstance(weight, quant.Quantized)]
-    assert len(layers) == 14 and sum(q.nbytes for q in layers) <= 0.55 * sum(2 * q.data.numel() for q in layers)
+    assert len(layers) == 14 and sum(q.nbytes for q in layers) <= 0.55 * sum(
+        2 * q.data.numel() for q in layers
+    )
 
 
 @pytest.mark.parametrize(
@@ -172,7 +199,9 @@ def test_fp8_halves_the_quantised_layers(folders):
     [("qwen3_moe", None), ("qwen3_moe", "fp8_block"), *(("qwen2", format) for format in FORMATS)],
 )
 def test_transformers_reads_what_is_saved(folders, tmp_path, family, format):
-    extra = dict(moe_intermediate_size=128) if family == "qwen3_moe" else dict(tie_word_embeddings=True)
+    extra = (
+        dict(moe_intermediate_size=128) if family == "qwen3_moe" else dict(tie_word_embeddings=True)
+    )
     actor = Actor.from_pretrained(folders(family, **WIDE, **extra))
     with mock.patch.object(hub, "FILE_BYTES", 2**20):
         actor.save_pretrained(tmp_path, format)
@@ -184,7 +213,9 @@ def test_transformers_reads_what_is_saved(folders, tmp_path, family, format):
     }
     actor.load_weights(weights)
     expected, model = actor.log_probs(*BATCH).log_probs.detach(), ref.load_quantized(tmp_path)
-    assert ref.relative(ref.log_probs(model, *BATCH)[0], expected) < (0.01 if format else 1e-5)  # it decodes to bf16
+    assert ref.relative(ref.log_probs(model, *BATCH)[0], expected) < (
+        0.01 if format else 1e-5
+    )  # it decodes to bf16
     if format in ("fp8_block", "mxfp8", None):
         assert torch.equal(Actor.from_pretrained(tmp_path).log_probs(*BATCH).log_probs, expected)
     else:
@@ -214,7 +245,9 @@ def test_the_actor_starts_from_per_tensor_fp8_with_fused_experts(folders, tmp_pa
         stored |= {name: data.view(weight.shape), f"{name}_scale": scale.squeeze()}
         weight.copy_((data.float() * scale).view(weight.shape))
     save_file(stored, tmp_path / hub.SINGLE)
-    config = source.config.to_dict() | {"quantization_config": {"quant_method": "fp8", "activation_scheme": "static"}}
+    config = source.config.to_dict() | {
+        "quantization_config": {"quant_method": "fp8", "activation_scheme": "static"}
+    }
     (tmp_path / "config.json").write_text(json.dumps(config))
     actual = Actor.from_pretrained(tmp_path).log_probs(*BATCH).log_probs
     assert ref.relative(actual, ref.log_probs(source, *BATCH)[0].detach()) < 1e-5
@@ -230,6 +263,11 @@ def test_a_checkpoint_that_does_not_match_its_config_is_refused(folders, tmp_pat
 
 
 def test_transformers_reads_partial_fp8_blocks_in_compressed_tensors_form(folders, tmp_path):
-    Actor.from_pretrained(folders(hidden_size=192, intermediate_size=320)).save_pretrained(tmp_path, "fp8_block_ct")
-    expected, model = Actor.from_pretrained(tmp_path).log_probs(*BATCH).log_probs.detach(), ref.load_quantized(tmp_path)
+    Actor.from_pretrained(folders(hidden_size=192, intermediate_size=320)).save_pretrained(
+        tmp_path, "fp8_block_ct"
+    )
+    expected, model = (
+        Actor.from_pretrained(tmp_path).log_probs(*BATCH).log_probs.detach(),
+        ref.load_quantized(tmp_path),
+    )
     assert ref.relative(ref.log_probs(model, *BATCH)[0], expected) < 0.01

@@ -11,7 +11,11 @@ from tests import ranks
 from tests import reference as ref
 
 BATCH = ref.batch(ref.random_tree(3, count=14))
-LONELY = torch.arange(8)[None], torch.ones(1, 8), torch.eye(8)[6:7]  # one rank alone has a response token
+LONELY = (
+    torch.arange(8)[None],
+    torch.ones(1, 8),
+    torch.eye(8)[6:7],
+)  # one rank alone has a response token
 VARIANTS = [  # options, batch
     (dict(layout="thd", recipe="none", max_tokens=112), BATCH),
     (dict(layout="thd", share_prefix=False), BATCH),
@@ -51,7 +55,9 @@ def trainable(kind, folder, parallel, **options):
 
 def critic_update(folder, parallel, layout):
     critic, optimizer = trainable(Critic, folder, parallel, layout=layout)
-    out = critic.backward(*BATCH, lambda values, target: (values - target) ** 2, {"target": ref.advantages(BATCH[0])})
+    out = critic.backward(
+        *BATCH, lambda values, target: (values - target) ** 2, {"target": ref.advantages(BATCH[0])}
+    )
     return *out, optimizer.gradients()
 
 
@@ -83,7 +89,10 @@ def test_the_layout_is_invisible(folders, name):
     for index, (_, batch) in enumerate(VARIANTS):
         loss, expected, gradients = ref.update(folder, *batch)
         if router_loss:
-            gradients = {k: gradients[k] + router_loss * g for k, g in ref.router_loss(folder, *batch[:2])[1].items()}
+            gradients = {
+                k: gradients[k] + router_loss * g
+                for k, g in ref.router_loss(folder, *batch[:2])[1].items()
+            }
         norm = torch.cat([g.flatten() for g in gradients.values()]).double().norm()
         for out, actual, actual_norm in (results[index] for results, _ in everyone):
             assert float(out.loss) == pytest.approx(float(loss), rel=1e-5, abs=1e-6)

@@ -14,7 +14,9 @@ def loss(out):
     return ref.token_loss(*out, ref.advantages(BATCH[0])).sum()
 
 
-@pytest.mark.parametrize(("family", "checkpointing"), [("llama", False), ("qwen3", True), ("qwen3_moe", False)])
+@pytest.mark.parametrize(
+    ("family", "checkpointing"), [("llama", False), ("qwen3", True), ("qwen3_moe", False)]
+)
 def test_matches_the_unpacked_model_from_fewer_rows(folders, family, checkpointing):
     _, expected, gradients = ref.update(folders(family), *BATCH, 0.7)
     model, rows = AutoModelForCausalLM.from_pretrained(folders(family)).train(), []
@@ -24,7 +26,9 @@ def test_matches_the_unpacked_model_from_fewer_rows(folders, family, checkpointi
     loss(out := log_probs(model, *BATCH, temperature=0.7)).backward()
     assert ref.relative(torch.stack(out), expected) < 1e-5 and rows[0] < BATCH[1].sum() / 2
     ref.assert_same_gradients(ref.gradients(model), gradients)
-    assert torch.equal(ref.log_probs(model, *BATCH, 0.7), expected)  # the model still runs by itself
+    assert torch.equal(
+        ref.log_probs(model, *BATCH, 0.7), expected
+    )  # the model still runs by itself
 
 
 def test_smollm2_matches_the_padded_model(smol):
@@ -33,12 +37,21 @@ def test_smollm2_matches_the_padded_model(smol):
         AutoTokenizer.from_pretrained(smol),
     )
     texts = [
-        "The three largest cities of France, by population, are " + end for end in ("Paris, Lyon and Nice.", "big")
+        "The three largest cities of France, by population, are " + end
+        for end in ("Paris, Lyon and Nice.", "big")
     ]
     ids, mask = tokenizer(texts, padding=True, padding_side="right", return_tensors="pt").values()
     with torch.no_grad():
-        expected = model(ids, mask).logits[:, :-1].double().log_softmax(-1).gather(2, ids[:, 1:, None])[..., 0]
-        assert (log_probs(model, ids, mask).log_probs[:, 1:] - expected * mask[:, 1:]).abs().max() < 1e-4
+        expected = (
+            model(ids, mask)
+            .logits[:, :-1]
+            .double()
+            .log_softmax(-1)
+            .gather(2, ids[:, 1:, None])[..., 0]
+        )
+        assert (
+            log_probs(model, ids, mask).log_probs[:, 1:] - expected * mask[:, 1:]
+        ).abs().max() < 1e-4
 
 
 def test_autocast(folders):
@@ -52,18 +65,29 @@ def test_autocast(folders):
 def sharded(folder, **precision):
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-    model, mesh = AutoModelForCausalLM.from_pretrained(folder), torch.distributed.init_device_mesh("cpu", (2,))
+    model, mesh = (
+        AutoModelForCausalLM.from_pretrained(folder),
+        torch.distributed.init_device_mesh("cpu", (2,)),
+    )
     for module in *model.model.layers, model:
         fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(**precision))
     loss(out := log_probs(model, *BATCH)).backward()
-    return out.log_probs.detach(), {name: gradient.full_tensor() for name, gradient in ref.gradients(model).items()}
+    return out.log_probs.detach(), {
+        name: gradient.full_tensor() for name, gradient in ref.gradients(model).items()
+    }
 
 
 def wrapped(folder):
     model = AutoModelForCausalLM.from_pretrained(folder)
     ddp = torch.nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
-    (2 * torch.distributed.get_rank() * loss(log_probs(ddp, *BATCH))).backward()  # right only once averaged
-    return ref.gradients(model), sharded(folder), sharded(folder, param_dtype=BF16, output_dtype=BF16)
+    (
+        2 * torch.distributed.get_rank() * loss(log_probs(ddp, *BATCH))
+    ).backward()  # right only once averaged
+    return (
+        ref.gradients(model),
+        sharded(folder),
+        sharded(folder, param_dtype=BF16, output_dtype=BF16),
+    )
 
 
 def test_ddp_and_fsdp(folders):
@@ -88,9 +112,15 @@ def test_ddp_and_fsdp(folders):
 )
 def test_a_model_that_would_be_wrong_is_refused(family, changes, message):
     shape = dict(
-        hidden_size=64, intermediate_size=512, num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=2
+        hidden_size=64,
+        intermediate_size=512,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        num_key_value_heads=2,
     )
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, vocab_size=128, **shape, **changes))
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(family, vocab_size=128, **shape, **changes)
+    )
     with pytest.raises(ValueError, match=message):
         log_probs(model, *BATCH)
 
@@ -103,5 +133,9 @@ def test_trl_trains_alike_on_rlpack(smol):
         def _get_per_token_logps_and_entropies(self, model, ids, mask, keep, *_, **__):
             return *ref.log_probs(model, ids, mask, mask)[:, :, -keep:], None
 
-    packed, padded = (trl_grpo.train(str(smol), kind, steps=1)[0] for kind in (trl_grpo.PackedGRPOTrainer, Padded))
-    assert packed["grad_norm"] > 0 and packed["grad_norm"] == pytest.approx(padded["grad_norm"], rel=1e-3)
+    packed, padded = (
+        trl_grpo.train(str(smol), kind, steps=1)[0] for kind in (trl_grpo.PackedGRPOTrainer, Padded)
+    )
+    assert packed["grad_norm"] > 0 and packed["grad_norm"] == pytest.approx(
+        padded["grad_norm"], rel=1e-3
+    )

@@ -20,11 +20,18 @@ def check(seed, kernel, device="cpu", dtype=torch.float32, tolerance=1e-5, backw
     torch.manual_seed(seed)
     inputs = [torch.randn(index.total, heads, 64, requires_grad=backward) for heads in (4, 2, 2)]
     q, k, v = (x.to(device, dtype) for x in inputs)
-    out = torch.cat([kernel(q[rows], k, v, Runs.of(index, rank), None) for rank, rows in enumerate(index.shards)])
+    out = torch.cat(
+        [
+            kernel(q[rows], k, v, Runs.of(index, rank), None)
+            for rank, rows in enumerate(index.shards)
+        ]
+    )
     actual, expected = out[index.places].float().cpu(), []
     for rows in torch.from_numpy(index.rows).split(index.lengths.tolist()):
         sample = [x[rows].transpose(0, 1) for x in inputs]
-        expected.append(F.scaled_dot_product_attention(*sample, is_causal=True, enable_gqa=True).transpose(0, 1))
+        expected.append(
+            F.scaled_dot_product_attention(*sample, is_causal=True, enable_gqa=True).transpose(0, 1)
+        )
     expected, upstream = torch.cat(expected), torch.randn_like(actual)
     assert reference.relative(actual, expected.detach()) < tolerance
     if backward:
@@ -54,15 +61,22 @@ def test_the_gpus_block_mask(seed):
     from rlpack.ops import gpu_attention
 
     def kernel(q, k, v, runs, scale):
-        mask, rows, keys = gpu_attention.block_mask(runs, q.device), torch.arange(len(q)), torch.arange(len(k))
+        mask, rows, keys = (
+            gpu_attention.block_mask(runs, q.device),
+            torch.arange(len(q)),
+            torch.arange(len(k)),
+        )
 
         def listed(counts, tiles):
             used = torch.arange(tiles.shape[-1]) < counts[0, 0, :, None]
-            return torch.zeros_like(used).scatter(1, tiles[0, 0].long(), used)[rows // 128][:, keys // 128]
+            return torch.zeros_like(used).scatter(1, tiles[0, 0].long(), used)[rows // 128][
+                :, keys // 128
+            ]
 
         sees = mask.mask_mod(0, 0, rows[:, None], keys)
         visited = (
-            listed(mask.full_kv_num_blocks, mask.full_kv_indices) | listed(mask.kv_num_blocks, mask.kv_indices) & sees
+            listed(mask.full_kv_num_blocks, mask.full_kv_indices)
+            | listed(mask.kv_num_blocks, mask.kv_indices) & sees
         )
         assert torch.equal(visited, sees)
         with torch.compiler.set_stance("force_eager"):

@@ -12,10 +12,14 @@ from tests.reference import relative
 
 def of_logits(logits, dtype=torch.float32, **options):
     weight = torch.tensor(logits, dtype=dtype)[:, None].requires_grad_()
-    return token_log_probs(torch.ones(1, 1, dtype=dtype), weight, torch.tensor([0]), **options), weight
+    return token_log_probs(
+        torch.ones(1, 1, dtype=dtype), weight, torch.tensor([0]), **options
+    ), weight
 
 
-@pytest.mark.parametrize(("temperature", "expected"), [(1.0, [-0.1269, 0.3653]), (0.5, [-0.0181, 0.0901])])
+@pytest.mark.parametrize(
+    ("temperature", "expected"), [(1.0, [-0.1269, 0.3653]), (0.5, [-0.0181, 0.0901])]
+)
 def test_known_values_with_one_joint_backward(temperature, expected):
     out, weight = of_logits([2.0, 0.0], temperature=temperature)
     (out.log_probs + out.entropy).backward()
@@ -27,24 +31,41 @@ def test_known_values_with_one_joint_backward(temperature, expected):
 
 def test_arithmetic_after_the_product_is_fp32():
     out, _ = of_logits([0.0, 10.0, 6.5], torch.bfloat16)
-    assert out.log_probs.dtype == torch.float32 and out.log_probs.item() == pytest.approx(-10.03, abs=1e-3)
+    assert out.log_probs.dtype == torch.float32 and out.log_probs.item() == pytest.approx(
+        -10.03, abs=1e-3
+    )
 
 
 def test_padded_vocabulary_is_left_out():
     out, weight = of_logits([0.0, 0.0, math.nan], vocab_size=2)
     (out.log_probs + out.entropy).backward()
-    assert out.entropy.item() == pytest.approx(math.log(2)) and weight.grad[:, 0].tolist() == [0.5, -0.5, 0]
+    assert out.entropy.item() == pytest.approx(math.log(2)) and weight.grad[:, 0].tolist() == [
+        0.5,
+        -0.5,
+        0,
+    ]
 
 
 def problem(seed, rows=37, vocab=53):
     torch.manual_seed(seed)
-    hidden, weight = torch.randn(rows, 16).requires_grad_(), torch.randn(vocab + 3, 16).requires_grad_()
-    return hidden, weight, torch.randint(vocab, (rows,)), torch.rand(rows) + 0.5, torch.randn(2, rows)
+    hidden, weight = (
+        torch.randn(rows, 16).requires_grad_(),
+        torch.randn(vocab + 3, 16).requires_grad_(),
+    )
+    return (
+        hidden,
+        weight,
+        torch.randint(vocab, (rows,)),
+        torch.rand(rows) + 0.5,
+        torch.randn(2, rows),
+    )
 
 
 def full_logits(hidden, weight, labels, temperature, upstream, vocab=53):
     every = (hidden.double() @ weight[:vocab].double().T / temperature[:, None]).log_softmax(-1)
-    out = torch.stack([every.gather(1, labels.clamp(0)[:, None])[:, 0], -(every.exp() * every).sum(1)]) * (labels >= 0)
+    out = torch.stack(
+        [every.gather(1, labels.clamp(0)[:, None])[:, 0], -(every.exp() * every).sum(1)]
+    ) * (labels >= 0)
     return out.detach().float(), *torch.autograd.grad((out * upstream).sum(), [hidden, weight])
 
 
@@ -52,9 +73,13 @@ def full_logits(hidden, weight, labels, temperature, upstream, vocab=53):
 def test_matches_full_logits_whatever_the_chunk(chunk):
     hidden, weight, labels, temperature, upstream = problem(chunk)
     labels[::5] = -100
-    out = torch.stack(token_log_probs(hidden, weight, labels, temperature, 53, chunks=ChunkTable([1], [chunk])))
+    out = torch.stack(
+        token_log_probs(hidden, weight, labels, temperature, 53, chunks=ChunkTable([1], [chunk]))
+    )
     actual = out, *torch.autograd.grad((out * upstream).sum(), [hidden, weight])
-    for a, b in zip(actual, full_logits(hidden, weight, labels, temperature, upstream), strict=True):
+    for a, b in zip(
+        actual, full_logits(hidden, weight, labels, temperature, upstream), strict=True
+    ):
         assert relative(a, b) < 1e-5
 
 
@@ -71,7 +96,9 @@ def test_a_fused_loss_has_the_same_gradients_from_three_products(dtype, toleranc
             weight.to(dtype),
             labels,
             temperature,
-            lambda log_probs, entropy, rows: (torch.stack([log_probs, entropy]) * upstream[:, rows]).sum() / 2,
+            lambda log_probs, entropy, rows: (
+                (torch.stack([log_probs, entropy]) * upstream[:, rows]).sum() / 2
+            ),
         )
         (2 * loss).backward()
     assert flops.get_total_flops() == 3 * 2 * 37 * 53 * 16
@@ -92,8 +119,14 @@ def split_vocabulary():
     for vocab in 53, 20:  # at 20 the second rank holds only padding
         hidden, weight, labels, temperature, upstream = problem(0)
         part = weight.chunk(2)[dist.get_rank()]
-        out = torch.stack(token_log_probs(hidden, part, labels % vocab, temperature, vocab, group=dist.group.WORLD))
-        results.append((out.detach(), *torch.autograd.grad((out * upstream).sum(), [hidden, weight])))
+        out = torch.stack(
+            token_log_probs(
+                hidden, part, labels % vocab, temperature, vocab, group=dist.group.WORLD
+            )
+        )
+        results.append(
+            (out.detach(), *torch.autograd.grad((out * upstream).sum(), [hidden, weight]))
+        )
     return results
 
 
@@ -118,12 +151,21 @@ def test_a_vocabulary_split_over_two_ranks():
 )
 def test_bad_input_is_named(changes, message):
     with pytest.raises(ValueError, match=message):
-        token_log_probs(**dict(hidden=torch.ones(2, 3), weight=torch.ones(4, 3), labels=torch.tensor([0, 1])) | changes)
+        token_log_probs(
+            **dict(hidden=torch.ones(2, 3), weight=torch.ones(4, 3), labels=torch.tensor([0, 1]))
+            | changes
+        )
 
 
 def test_chunk_table():
-    table = ChunkTable([64, 128, 1536, 1736, 2048, 3072, 4096], [64, 128, 512, 1024, 1536, 2048, 4096])
+    table = ChunkTable(
+        [64, 128, 1536, 1736, 2048, 3072, 4096], [64, 128, 512, 1024, 1536, 2048, 4096]
+    )
     assert [table(n) for n in (0, 64, 65, 1025, 1536, 4097)] == [64, 64, 128, 512, 512, 4096]
-    for lists, message in (([2, 1], [1, 2]), "sorted"), (([1, 2], [2, 1]), "sorted"), (([1], [1, 2]), "equal length"):
+    for lists, message in (
+        (([2, 1], [1, 2]), "sorted"),
+        (([1, 2], [2, 1]), "sorted"),
+        (([1], [1, 2]), "equal length"),
+    ):
         with pytest.raises(ValueError, match=message):
             ChunkTable(*lists)

@@ -11,11 +11,17 @@ from tests import reference
 NONE = Spec(recipe="none")
 
 
-def checked(ids, mask, spec, max_tokens, dp=1, layout="thd", multiple_of=1, share=False, enough=None):
+def checked(
+    ids, mask, spec, max_tokens, dp=1, layout="thd", multiple_of=1, share=False, enough=None
+):
     """A plan, after packing each of its micro-batches to assert the planner's invariants."""
     samples = prefix_tree(ids, mask, share) if share else mask.sum(1)
-    made = plan(samples, spec, max_tokens, dp, layout, multiple_of=multiple_of, cost=Cost(enough=enough))
-    assert made == plan(samples, spec, max_tokens, dp, layout, multiple_of=multiple_of, cost=Cost(enough=enough))
+    made = plan(
+        samples, spec, max_tokens, dp, layout, multiple_of=multiple_of, cost=Cost(enough=enough)
+    )
+    assert made == plan(
+        samples, spec, max_tokens, dp, layout, multiple_of=multiple_of, cost=Cost(enough=enough)
+    )
     flat = [i for rank in made.ranks for batch in rank for i in batch]
     assert made.restore(torch.tensor(flat)).tolist() == list(range(len(ids)))
     (count,) = {len(rank) for rank in made.ranks}
@@ -23,7 +29,11 @@ def checked(ids, mask, spec, max_tokens, dp=1, layout="thd", multiple_of=1, shar
     for rank, rows in zip(made.ranks, made.rows, strict=True):
         for batch, planned in zip(rank, rows, strict=True):
             args = ids[batch], mask[batch], spec
-            packed = preprocess_thd(*args, share_prefix=share) if layout == "thd" else preprocess_bshd(*args)
+            packed = (
+                preprocess_thd(*args, share_prefix=share)
+                if layout == "thd"
+                else preprocess_bshd(*args)
+            )
             assert packed.input_ids.numel() <= planned // spec.cp <= max_tokens
     return made
 
@@ -39,7 +49,9 @@ def test_samples_that_never_pair_up():
 
 @pytest.mark.parametrize("layout", ["thd", "bshd"])
 def test_padding_counts_against_the_budget(layout):
-    with pytest.raises(ValueError, match=r"sample 1 of length 1000 occupies 1024 .* max_tokens=1024 would fit"):
+    with pytest.raises(
+        ValueError, match=r"sample 1 of length 1000 occupies 1024 .* max_tokens=1024 would fit"
+    ):
         plan([5, 1000], Spec(), 1000, layout=layout)
     assert plan([1000], Spec(), 1024, layout=layout).rows == [[1024]]
 
@@ -70,7 +82,9 @@ def test_invariants_on_random_batches(seed):
     )
     ids, mask, _ = reference.batch(reference.random_tree(seed, count=rng.randint(1, 60)))
     least = spec.width(int(mask.sum(1).max()), 1) // spec.cp
-    layout, share = rng.choice([("bshd", False), ("thd", False), ("thd", ALWAYS_SHARE), ("thd", Cost())])
+    layout, share = rng.choice(
+        [("bshd", False), ("thd", False), ("thd", ALWAYS_SHARE), ("thd", Cost())]
+    )
     budget, enough = least + rng.choice([0, 50, 700]), rng.choice([None, 1, 128])
     checked(ids, mask, spec, budget, rng.randint(1, 5), layout, rng.choice([1, 4]), share, enough)
 
@@ -84,14 +98,18 @@ def test_no_samples():
 def test_padding_and_balance_on_log_normal_lengths(count, seed):
     lengths = np.random.default_rng(seed).lognormal(8.1, 0.6, count).astype(int).clip(1, 16000)
     made = plan(lengths, Spec(tp=2, cp=2, sequence_parallel=True), 8192, dp=8)
-    costs = [sum(n + n * n / 24576 for batch in rank for n in lengths[batch]) for rank in made.ranks]
+    costs = [
+        sum(n + n * n / 24576 for batch in rank for n in lengths[batch]) for rank in made.ranks
+    ]
     assert max(costs) <= 1.02 * np.mean(costs) and made.padding <= 0.02
 
 
 def groups(count, system, prompt, response, size):
     torch.manual_seed(0)
     parts = [(1, system), (count, prompt), (count * size, response)]
-    ids = torch.cat([torch.randint(9999, p).repeat_interleave(count * size // p[0], 0) for p in parts], 1)
+    ids = torch.cat(
+        [torch.randint(9999, p).repeat_interleave(count * size // p[0], 0) for p in parts], 1
+    )
     return ids[torch.randperm(len(ids))]
 
 

@@ -21,7 +21,10 @@ def same_bytes(a, b):
 
 def compressed_tensors(weight, format):
     """Data and scales, by that library alone."""
-    args, (rows, columns) = preset_name_to_scheme(FORMATS[format].preset, ["Linear"]).weights, FORMATS[format].block
+    args, (rows, columns) = (
+        preset_name_to_scheme(FORMATS[format].preset, ["Linear"]).weights,
+        FORMATS[format].block,
+    )
     weight = weight.float()
     top = torch.nn.functional.max_pool2d(weight.abs()[None], (rows, columns), ceil_mode=True)[0]
     overall = generate_gparam(weight.min(), weight.max()) if format == "nvfp4" else None
@@ -36,7 +39,9 @@ def compressed_tensors(weight, format):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize(("shape", "dtype"), [((200, 352), torch.float32), ((1100, 576), torch.bfloat16)])
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((200, 352), torch.float32), ((1100, 576), torch.bfloat16)]
+)
 def test_bytes_equal_compressed_tensors(format, shape, dtype):
     torch.manual_seed(0)
     weight = (torch.randn(shape) * torch.randn(shape[0], 1).exp()).to(dtype)
@@ -46,7 +51,9 @@ def test_bytes_equal_compressed_tensors(format, shape, dtype):
 
 
 def test_e2m1_rounds_ties_to_even():
-    weight = torch.tensor([[6, 0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, -0.5, -1.5, -3, 5.01] + [0] * 20])
+    weight = torch.tensor(
+        [[6, 0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, -0.5, -1.5, -3, 5.01] + [0] * 20]
+    )
     q = quantize(weight, "mxfp4")
     assert q.scale.tolist() == [[127]] and q.dequantize()[0, :12].tolist() == [
         6,
@@ -77,7 +84,9 @@ def test_a_strided_view_gives_the_bytes_of_its_copy(format):
 def test_stacked_experts_are_quantised_one_by_one(format):
     experts = torch.randn(2, 256, 256) * torch.tensor([1.0, 100.0])[:, None, None]
     q = quantize(experts, format)
-    assert torch.equal(q.dequantize(), torch.stack([quantize(e, format).dequantize() for e in experts]))
+    assert torch.equal(
+        q.dequantize(), torch.stack([quantize(e, format).dequantize() for e in experts])
+    )
     assert format != "fp8_block" or q.scale.shape == (2, 2, 2)
 
 
@@ -97,7 +106,10 @@ def test_a_fresh_skeleton_is_valid():
 
 def test_per_tensor_scales_expand_per_channel_and_expert():
     assert expand_scales(torch.tensor([2.0, 3.0]), (2, 3, 8)).tolist() == [[2, 2, 2], [3, 3, 3]]
-    assert expand_scales(torch.tensor([[1.0, 2.0], [3.0, 4.0]]), (2, 4, 8)).tolist() == [[1, 1, 2, 2], [3, 3, 4, 4]]
+    assert expand_scales(torch.tensor([[1.0, 2.0], [3.0, 4.0]]), (2, 4, 8)).tolist() == [
+        [1, 1, 2, 2],
+        [3, 3, 4, 4],
+    ]
     assert expand_scales(torch.tensor(5.0), (3, 1, 1)).tolist() == [[5], [5], [5]]
     with pytest.raises(ValueError, match="do not fit w2"):
         expand_scales(torch.ones(3), (2, 4, 8), "w2")

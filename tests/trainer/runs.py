@@ -13,9 +13,18 @@ import psutil
 class Run:
     def __init__(self, folder, *settings, **popen):
         self.folder, self.log = folder, folder.with_suffix(".log")
-        command = [sys.executable, "-m", "rlpack", "train", f"trainer.output_dir='{folder}'", *settings]
+        command = [
+            sys.executable,
+            "-m",
+            "rlpack",
+            "train",
+            f"trainer.output_dir='{folder}'",
+            *settings,
+        ]
         with self.log.open("w") as log:
-            self.process = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True, **popen)
+            self.process = subprocess.Popen(
+                command, stdout=log, stderr=log, start_new_session=True, **popen
+            )
 
     def __enter__(self):
         return self
@@ -64,11 +73,17 @@ def survivors(processes):
     alive = psutil.wait_procs(processes, timeout=5)[1]
     for _ in range(60):
         with contextlib.suppress(psutil.NoSuchProcess):
-            if not (alive := [p for p in alive if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]):
+            if not (
+                alive := [p for p in alive if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
+            ):
                 break
         time.sleep(0.5)
     return alive
 
 
 def trace(metrics):
-    return [row[key] for row in metrics for key in ("step", "reward_mean", "response_length", "grad_norm")]
+    return [
+        row[key]
+        for row in metrics
+        for key in ("step", "reward_mean", "response_length", "grad_norm")
+    ]

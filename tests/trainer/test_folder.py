@@ -17,7 +17,9 @@ def fill_the_disk(model, path):
     optimizer = Optimizer(actor, lr=1.0)
 
     def save(step):
-        folder.save(step, lambda partial: checkpoint.save(partial / "actor", actor, optimizer), {}, keep=1)
+        folder.save(
+            step, lambda partial: checkpoint.save(partial / "actor", actor, optimizer), {}, keep=1
+        )
 
     save(1)
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)

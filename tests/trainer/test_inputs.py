@@ -13,18 +13,24 @@ import pytest
 from transformers import AutoTokenizer
 
 from rlpack import cli
-from rlpack.trainer import config, rewards
-from rlpack.trainer.data import Example, Prompts, read_examples
+from rlpack.data import rewards
+from rlpack.data.prompts import Example, Prompts, read_examples
+from rlpack.data.tables import Row
+from rlpack.trainer import config
 from rlpack.trainer.setup import Setup
-from rlpack.trainer.tables import Row
 
-ROWS = [{"question": 'Zoë has 2, "then" 3;\nhow many?', "answer": "2 + 3\n#### 5"}, {"question": "007?", "answer": "7"}]
+ROWS = [
+    {"question": 'Zoë has 2, "then" 3;\nhow many?', "answer": "2 + 3\n#### 5"},
+    {"question": "007?", "answer": "7"},
+]
 LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
 
 
 def table(delimiter=",", header=("question", "answer")):
     text = io.StringIO()
-    csv.writer(text, delimiter=delimiter).writerows([header, *(row.values() for row in ROWS), ["", ""]])
+    csv.writer(text, delimiter=delimiter).writerows(
+        [header, *(row.values() for row in ROWS), ["", ""]]
+    )
     return text.getvalue()
 
 
@@ -42,7 +48,9 @@ def table(delimiter=",", header=("question", "answer")):
 )
 def test_files_as_people_save_them(tmp_path, name, text):
     (tmp_path / name).write_bytes(text.encode())
-    assert [(e.prompt, e.answer) for e in read_examples(tmp_path / name)] == [tuple(row.values()) for row in ROWS]
+    assert [(e.prompt, e.answer) for e in read_examples(tmp_path / name)] == [
+        tuple(row.values()) for row in ROWS
+    ]
 
 
 def test_verls_parquet_schema(tmp_path):
@@ -55,17 +63,27 @@ def test_verls_parquet_schema(tmp_path):
     }
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), tmp_path / "a.parquet")
     assert [(e.prompt, e.answer) for e in read_examples(tmp_path / "a.parquet")] == [(chat, "2")]
-    assert read_examples(tmp_path / "a.parquet", "data_source", "extra_info.answer")[0].answer == "no"
+    assert (
+        read_examples(tmp_path / "a.parquet", "data_source", "extra_info.answer")[0].answer == "no"
+    )
 
 
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.jsonl", f'{LINES[1]}\n\n{{"question": oops}}'.encode(), "a.jsonl, line 3: not valid JSON"),
+        (
+            "a.jsonl",
+            f'{LINES[1]}\n\n{{"question": oops}}'.encode(),
+            "a.jsonl, line 3: not valid JSON",
+        ),
         ("a.jsonl", f'{LINES[1]}\n{{"answer": 1}}'.encode(), "line 2: question must be text"),
         ("a.jsonl", b'{"question": "a", "problem": "b"}', "question and problem both fit"),
         ("a.jsonl", b'{"text": "a"}', r"no column named prompt.* among \['text'\]"),
-        ("a.jsonl", b'{"messages": [{"role": "assistant", "content": "5"}]}', "ends with the assistant's turn"),
+        (
+            "a.jsonl",
+            b'{"messages": [{"role": "assistant", "content": "5"}]}',
+            "ends with the assistant's turn",
+        ),
         ("a.csv", table().encode("cp1252"), "line 2: not UTF-8"),
         ("a.csv", b"question,answer\nOne, two?,3", "line 2: 3 cells"),
         ("a.csv", b"", "has no rows"),
@@ -85,10 +103,16 @@ def example(prompt="p", answer="1"):
 
 def test_overlong_prompts_are_reported_and_every_epoch_deals_the_rest(smol, caplog):
     tokenizer = AutoTokenizer.from_pretrained(smol)
-    prompts = Prompts([example(text) for text in ("a", "b " * 99, "c", "d")], tokenizer, max_tokens=50)
+    prompts = Prompts(
+        [example(text) for text in ("a", "b " * 99, "c", "d")], tokenizer, max_tokens=50
+    )
     assert "1 of 4 prompts exceed data.max_prompt_tokens=50" in caplog.text
     dealt = prompts.deal(0, 0, 6)
-    assert sorted(e.prompt for e, _ in dealt[:3]) == sorted(e.prompt for e, _ in dealt[3:]) == ["a", "c", "d"]
+    assert (
+        sorted(e.prompt for e, _ in dealt[:3])
+        == sorted(e.prompt for e, _ in dealt[3:])
+        == ["a", "c", "d"]
+    )
     assert tokenizer.decode(dealt[0][1]).endswith("<|im_start|>assistant\n")
 
 
@@ -114,11 +138,15 @@ def test_gsm8k(response, answer, expected):
 
 
 def test_a_users_reward_is_found_and_checked(tmp_path):
-    (tmp_path / "mine.py").write_text("def score(prompt, response, answer, row): return row['level'] / float(response)")
+    (tmp_path / "mine.py").write_text(
+        "def score(prompt, response, answer, row): return row['level'] / float(response)"
+    )
     reward = rewards.Reward(f"{tmp_path}/mine.py:score")
     assert reward(example(), "2") == 1.5
     for response, message in ("0", "raised ZeroDivisionError"), ("nan", "returned nan"):
-        with pytest.raises(ValueError, match=rf"(?s){message}.* a.csv, line 2.*response: '{response}'"):
+        with pytest.raises(
+            ValueError, match=rf"(?s){message}.* a.csv, line 2.*response: '{response}'"
+        ):
             reward(example(), response)
     with pytest.raises(ValueError, match="line 2: the answer '3/4' is not a number"):
         rewards.Reward("gsm8k").check([example(answer="3/4")])
@@ -126,14 +154,18 @@ def test_a_users_reward_is_found_and_checked(tmp_path):
 
 def test_a_reward_file_can_be_pickled_and_cannot_hang_the_run(tmp_path):
     lines = ["import pickle, time", "def wait(seconds): time.sleep(seconds); return 1"]
-    lines += ["def score(prompt, response, answer): return pickle.loads(pickle.dumps(wait))(float(response))"]
+    lines += [
+        "def score(prompt, response, answer): return pickle.loads(pickle.dumps(wait))(float(response))"
+    ]
     (tmp_path / "mine.py").write_text("\n".join(lines))
     assert rewards.Reward(f"{tmp_path}/mine.py:score")(example(), "0") == 1
     with pytest.raises(ValueError, match=r"took over 0\.1 s .* a\.csv, line 2"):
         rewards.Reward(f"{tmp_path}/mine.py:score", timeout_seconds=0.1)(example(), "60")
 
 
-@pytest.mark.parametrize("text", ["~/données (1).jsonl", "2024_01", "a,b=c", "it's", "C:\\runs\\", "1e3"])
+@pytest.mark.parametrize(
+    "text", ["~/données (1).jsonl", "2024_01", "a,b=c", "it's", "C:\\runs\\", "1e3"]
+)
 def test_text_settings_stay_as_typed(text):
     assert config.load([f"trainer.output_dir={text}"]).trainer.output_dir == text
 
@@ -142,9 +174,13 @@ def test_an_algorithm_chosen_by_name_has_its_own_defaults(tmp_path):
     (tmp_path / "a.yaml").write_text("algorithm: {name: grpo, clip: 0.3}")
     expected = config.load(["algorithm=grpo", "algorithm.clip=0.3"])
     assert (
-        config.load([], tmp_path / "a.yaml") == config.load(["algorithm.name=grpo", "algorithm.clip=0.3"]) == expected
+        config.load([], tmp_path / "a.yaml")
+        == config.load(["algorithm.name=grpo", "algorithm.clip=0.3"])
+        == expected
     )
-    assert config.load(["algorithm=ppo"], tmp_path / "a.yaml") == config.load(["algorithm.clip=0.3"])
+    assert config.load(["algorithm=ppo"], tmp_path / "a.yaml") == config.load(
+        ["algorithm.clip=0.3"]
+    )
 
 
 @pytest.mark.parametrize(
@@ -164,7 +200,10 @@ def test_an_algorithm_chosen_by_name_has_its_own_defaults(tmp_path):
         ("parallel.ep=2", "dense"),
         ("packing.max_tokens=100", "max_tokens=128 would fit"),
         ("model.fp8=mxfp8", "mxfp8"),
-        ("model.head_chunks.boundaries=[1,2] model.head_chunks.chunks=[1]", "model.head_chunks: .* equal length"),
+        (
+            "model.head_chunks.boundaries=[1,2] model.head_chunks.chunks=[1]",
+            "model.head_chunks: .* equal length",
+        ),
         ("reward.function=nowhere:f", "nowhere"),
     ],
 )
@@ -182,7 +221,10 @@ def test_presets_files_and_overrides_take_effect_in_that_order(tmp_path):
     assert (loaded.rollout.group, loaded.rollout.prompts) == (3, 7)
     assert config.load(["model.name=x"]).optim.lr < config.load().optim.lr
     cluster = config.load(["preset=two_nodes"])
-    assert config.rank_count(cluster) + cluster.rollout.workers == 16 and cluster.algorithm.importance_sampling
+    assert (
+        config.rank_count(cluster) + cluster.rollout.workers == 16
+        and cluster.algorithm.importance_sampling
+    )
 
 
 def test_held_out_prompts_are_never_trained_on(tmp_path):
@@ -193,7 +235,12 @@ def test_held_out_prompts_are_never_trained_on(tmp_path):
 
 def test_help_loads_nothing_heavy():
     code = "import sys, rlpack.cli; rlpack.cli._parser().print_help(); assert 'torch' not in sys.modules"
-    assert "inspect" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert (
+        "inspect"
+        in subprocess.run(
+            [sys.executable, "-c", code], capture_output=True, text=True, check=True
+        ).stdout
+    )
 
 
 PROMPT, TAILS = list(range(300)), [[n] * 50 for n in range(4)]
@@ -203,21 +250,40 @@ PROMPT, TAILS = list(range(300)), [[n] * 50 for n in range(4)]
     "rows",
     [
         [{"prompt_ids": PROMPT, "response_ids": tail} for tail in TAILS],
-        [{"prompt": "a " * 300, "responses": [f"{n} " * 50 for n in range(4)], "extra_info": {"solution": "x"}}],
+        [
+            {
+                "prompt": "a " * 300,
+                "responses": [f"{n} " * 50 for n in range(4)],
+                "extra_info": {"solution": "x"},
+            }
+        ],
         [{"prompt_ids": str(PROMPT), "response_ids": str(tail)} for tail in TAILS],
-        [{"input_ids": [0, *PROMPT, *t], "attention_mask": [0] + [1] * 350, "response_mask": [1] * 50} for t in TAILS],
+        [
+            {
+                "input_ids": [0, *PROMPT, *t],
+                "attention_mask": [0] + [1] * 350,
+                "response_mask": [1] * 50,
+            }
+            for t in TAILS
+        ],
     ],
 )
 def test_inspect_counts_tokens_and_draws(tmp_path, monkeypatch, capsys, rows):
     monkeypatch.chdir(tmp_path)
     Path("a.json").write_text(json.dumps(rows))
     cli.main(["inspect", "a.json", "--recipe", "none"])
-    table = {words[0]: words[1] for line in capsys.readouterr().out.splitlines() if len(words := line.split()) > 1}
+    table = {
+        words[0]: words[1]
+        for line in capsys.readouterr().out.splitlines()
+        if len(words := line.split()) > 1
+    }
     assert (table["padded"], table["packed"], table["shared"]) == ("1,400", "1,400", "500")
     assert Path("a-packing.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_inspect_names_ids_that_are_not_integers(tmp_path):
     (tmp_path / "a.jsonl").write_text('{"prompt_ids": [1.0, 2.0], "response_ids": [3]}')
-    with pytest.raises(SystemExit, match="line 1: prompt_ids is a list, so it must hold integer token ids"):
+    with pytest.raises(
+        SystemExit, match="line 1: prompt_ids is a list, so it must hold integer token ids"
+    ):
         cli.main(["inspect", str(tmp_path / "a.jsonl")])

@@ -26,11 +26,15 @@ def test_one_prefill_a_group_gives_each_samples_own_log_probs(folders, family, t
     batched.model.register_forward_pre_hook(lambda _, args: prefilled.append(tuple(args[0].shape)))
     samples = batched.generate(JOBS, SAMPLING)
     assert prefilled[0] == (3, 9) and len({len(sample.tokens) for sample in samples}) > 1
-    for index, (sample, alone) in enumerate(zip(samples, rollout(folder, 1).generate(JOBS, SAMPLING), strict=True)):
+    for index, (sample, alone) in enumerate(
+        zip(samples, rollout(folder, 1).generate(JOBS, SAMPLING), strict=True)
+    ):
         prompt, tokens = JOBS[index // 3].prompt, sample.tokens
         logits = model(torch.tensor([[*prompt, *tokens]])).logits[0, len(prompt) - 1 : -1]
         expected = (logits / 0.8).log_softmax(-1)[range(len(tokens)), tokens]
-        assert sample.log_probs == pytest.approx(expected.tolist(), abs=1e-4) and np.array_equal(tokens, alone.tokens)
+        assert sample.log_probs == pytest.approx(expected.tolist(), abs=1e-4) and np.array_equal(
+            tokens, alone.tokens
+        )
         assert (tokens[:-1] >= 10).all() and (tokens[-1] < 10 or len(tokens) == 12)
 
 

@@ -31,7 +31,10 @@ def straight(tmp_path_factory):
 
 
 def assert_learned(metrics):
-    assert metrics[0]["reward_mean"] <= 0.3 and fmean(row["reward_mean"] for row in metrics[-3:]) >= 0.8
+    assert (
+        metrics[0]["reward_mean"] <= 0.3
+        and fmean(row["reward_mean"] for row in metrics[-3:]) >= 0.8
+    )
 
 
 def test_ppo_learns_on_loopback_and_its_export_answers(tmp_path):
@@ -43,13 +46,23 @@ def test_ppo_learns_on_loopback_and_its_export_answers(tmp_path):
     assert_learned(metrics)
     assert metrics[0]["eval_reward_before"] <= 0.3 and metrics[-1]["eval_reward"] >= 0.8
     addresses = {address.ip for c in sockets for address in (c.laddr, c.raddr) if address}
-    assert addresses and addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"} and not survivors(family)
-    assert (run.folder / "progress.png").stat().st_size and any((run.folder / "tensorboard").iterdir())
+    assert (
+        addresses
+        and addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+        and not survivors(family)
+    )
+    assert (run.folder / "progress.png").stat().st_size and any(
+        (run.folder / "tensorboard").iterdir()
+    )
 
     cli.main(["export", str(run.folder), str(tmp_path / "model")])
-    model, tokenizer = (kind.from_pretrained(tmp_path / "model") for kind in (AutoModelForCausalLM, AutoTokenizer))
+    model, tokenizer = (
+        kind.from_pretrained(tmp_path / "model") for kind in (AutoModelForCausalLM, AutoTokenizer)
+    )
     logits = model(torch.tensor(tokenizer([f"52{d}" for d in range(10)]).input_ids)).logits
-    assert model.dtype == torch.bfloat16 and (logits[:, -1].argmax(1) == torch.arange(10)).sum() >= 8
+    assert (
+        model.dtype == torch.bfloat16 and (logits[:, -1].argmax(1) == torch.arange(10)).sum() >= 8
+    )
 
 
 @pytest.mark.parametrize(
@@ -95,8 +108,15 @@ def test_the_layout_changes_neither_rollouts_nor_gradient(tmp_path, straight, se
 
 
 def test_skipping_leaves_the_update_unchanged(tmp_path):
-    settings = ["algorithm=grpo", "algorithm.entropy_coef=0", "algorithm.mini_batches=2", "trainer.steps=3"]
-    skipping, whole = (train(tmp_path / skip, *settings, f"algorithm.skip={skip}") for skip in ("true", "false"))
+    settings = [
+        "algorithm=grpo",
+        "algorithm.entropy_coef=0",
+        "algorithm.mini_batches=2",
+        "trainer.steps=3",
+    ]
+    skipping, whole = (
+        train(tmp_path / skip, *settings, f"algorithm.skip={skip}") for skip in ("true", "false")
+    )
     assert skipping[0]["skipped_share"] > 0.1 and whole[0]["skipped_share"] == 0
     assert trace(skipping) == pytest.approx(trace(whole), rel=1e-4)
 
@@ -109,7 +129,9 @@ def test_a_stopped_run_is_saved_and_resumes_on_another_layout(tmp_path, straight
         family = run.family()
         done = len(run.finish())
     assert done < 6 and (run.folder / f"checkpoints/step_{done}").is_dir() and not survivors(family)
-    assert trace(train(run.folder, "trainer.steps=6", "parallel.dp=2")) == pytest.approx(trace(straight), rel=1e-4)
+    assert trace(train(run.folder, "trainer.steps=6", "parallel.dp=2")) == pytest.approx(
+        trace(straight), rel=1e-4
+    )
 
     before = {path: path.read_bytes() for path in run.folder.rglob("*.json*")}
     train(run.folder, "seed=1", code=1)
@@ -136,13 +158,23 @@ def test_two_nodes_survive_the_loss_of_a_worker(tmp_path, straight):
             from ray._private.parameter import RayParams
 
             ports = dict(min_worker_port=0, max_worker_port=0)
-            node = Node(RayParams(gcs_address=address, node_ip_address="127.0.0.1", num_cpus=1, **ports), head=False)
+            node = Node(
+                RayParams(gcs_address=address, node_ip_address="127.0.0.1", num_cpus=1, **ports),
+                head=False,
+            )
         try:
-            settings = f"ray.address={address}", "parallel.dp=2", "trainer.steps=6", "trainer.save_every=2"
+            settings = (
+                f"ray.address={address}",
+                "parallel.dp=2",
+                "trainer.steps=6",
+                "trainer.save_every=2",
+            )
             with Run(tmp_path / "run", *settings) as run:
                 run.until(lambda: len(run.metrics) >= 3)
                 (victim,) = workers(
-                    psutil.Process(node.all_processes["raylet"][0].process.pid).children(recursive=True)
+                    psutil.Process(node.all_processes["raylet"][0].process.pid).children(
+                        recursive=True
+                    )
                 )
                 victim.kill()
                 assert trace(run.finish()) == pytest.approx(trace(straight), rel=1e-4)
@@ -152,7 +184,9 @@ def test_two_nodes_survive_the_loss_of_a_worker(tmp_path, straight):
 
 
 def test_a_stuck_collective_ends_in_an_error(tmp_path):
-    with Run(tmp_path / "run", "parallel.tp=2", "trainer.timeout_seconds=15", "trainer.max_restarts=0") as run:
+    with Run(
+        tmp_path / "run", "parallel.tp=2", "trainer.timeout_seconds=15", "trainer.max_restarts=0"
+    ) as run:
         run.until(lambda: run.metrics)
         workers(family := run.family())[-1].suspend()
         run.finish(code=1)
@@ -162,17 +196,53 @@ def test_a_stuck_collective_ends_in_an_error(tmp_path):
 def test_a_wheel_built_from_git_trains_outside_the_checkout(tmp_path):
     root, site, git = Path(__file__).parents[2], tmp_path / "site", ["git", "-C", tmp_path]
     for command in (
-        ["cp", "-r", *(root / n for n in ("rlpack", "pyproject.toml", "README.md", "LICENSE", ".gitignore")), tmp_path],
+        [
+            "cp",
+            "-r",
+            *(root / n for n in ("rlpack", "pyproject.toml", "README.md", "LICENSE", ".gitignore")),
+            tmp_path,
+        ],
         [*git, "init", "-q"],
         [*git, "add", "."],
-        [*git, "-c", "user.name=test", "-c", "user.email=test@example.invalid", "commit", "-qm", "Copy"],
-        [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", site, f"git+{tmp_path.as_uri()}"],
+        [
+            *git,
+            "-c",
+            "user.name=test",
+            "-c",
+            "user.email=test@example.invalid",
+            "commit",
+            "-qm",
+            "Copy",
+        ],
+        [
+            sys.executable,
+            "-m",
+            "pip",
+            "install",
+            "-q",
+            "--no-deps",
+            "--target",
+            site,
+            f"git+{tmp_path.as_uri()}",
+        ],
     ):
         subprocess.run(command, check=True)
     (tmp_path / "elsewhere").mkdir()
-    (tmp_path / "elsewhere/mine.py").write_text("import rlpack\ndef where(*_): return '/site/' in rlpack.__file__")
-    settings = "trainer.steps=1", "algorithm=grpo", "algorithm.entropy_coef=0", "reward.function=mine.py:where"
-    (row,) = train(tmp_path / "run", *settings, cwd=tmp_path / "elsewhere", env=os.environ | {"PYTHONPATH": str(site)})
+    (tmp_path / "elsewhere/mine.py").write_text(
+        "import rlpack\ndef where(*_): return '/site/' in rlpack.__file__"
+    )
+    settings = (
+        "trainer.steps=1",
+        "algorithm=grpo",
+        "algorithm.entropy_coef=0",
+        "reward.function=mine.py:where",
+    )
+    (row,) = train(
+        tmp_path / "run",
+        *settings,
+        cwd=tmp_path / "elsewhere",
+        env=os.environ | {"PYTHONPATH": str(site)},
+    )
     assert (row["reward_mean"], row["skipped_share"], row["grad_norm"]) == (1, 1, 0)
 
 
@@ -198,13 +268,19 @@ def test_twenty_kills_lose_no_finished_checkpoint(tmp_path, straight):
         assert latest >= saved
         saved = latest
     metrics = train(folder, f"trainer.steps={max(saved + 1, 6)}")
-    assert saved >= 10 and during_a_save >= 5 and [row["step"] for row in metrics] == list(range(1, len(metrics) + 1))
+    assert (
+        saved >= 10
+        and during_a_save >= 5
+        and [row["step"] for row in metrics] == list(range(1, len(metrics) + 1))
+    )
     assert trace(metrics[:6]) == pytest.approx(trace(straight), rel=1e-4)
 
 
 @slow
 def test_memory_stays_flat(tmp_path):
-    with Run(tmp_path / "run", "trainer.steps=320", "trainer.save_every=20", "rollout.prompts=8") as run:
+    with Run(
+        tmp_path / "run", "trainer.steps=320", "trainer.save_every=20", "rollout.prompts=8"
+    ) as run:
         sizes = []
         for step in 50, 310:  # each between two saves
             run.until(lambda step=step: len(run.metrics) >= step)

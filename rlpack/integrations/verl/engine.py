@@ -52,7 +52,11 @@ def _first(reasons: dict[str, Any]) -> str | None:
 def _model_obstacle(gpt: Any) -> str | None:
     if not hasattr(gpt, "position_embedding_type"):
         return f"a model of type {type(gpt).__name__}"
-    return "router replay" if getattr(gpt.config, "moe_enable_routing_replay", False) else head_obstacle(gpt)
+    return (
+        "router replay"
+        if getattr(gpt.config, "moe_enable_routing_replay", False)
+        else head_obstacle(gpt)
+    )
 
 
 def _choose(chunks: list[Any], unshared: str | None = None) -> _Path:
@@ -62,13 +66,20 @@ def _choose(chunks: list[Any], unshared: str | None = None) -> _Path:
     return _Path(obstacle, None if unshared else Cost.from_config(chunks[0].config))
 
 
-def forward_backward_batch(original: Callable[..., Any], engine: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
+def forward_backward_batch(
+    original: Callable[..., Any], engine: Any, data: Any, *args: Any, **kwargs: Any
+) -> Any:
     """Decide once, for the planner and every stage, how this batch runs."""
     from megatron.core.parallel_state import get_pipeline_model_parallel_group
     from verl.utils.tensordict_utils import get_non_tensor_data
 
     settings, chunks = engine.engine_config, [unwrap(chunk) for chunk in engine.module]
-    options = ("use_fused_kernels", "calculate_sum_pi_squared", "distillation_use_topk", "distillation_only")
+    options = (
+        "use_fused_kernels",
+        "calculate_sum_pi_squared",
+        "distillation_use_topk",
+        "distillation_only",
+    )
     reasons = {name: get_non_tensor_data(data, name, False) for name in options} | {
         "use_remove_padding=False": not settings.use_remove_padding,
         "dynamic context parallelism": settings.dynamic_context_parallel,
@@ -77,10 +88,14 @@ def forward_backward_batch(original: Callable[..., Any], engine: Any, data: Any,
     }
     if reasons["use_fused_kernels"]:  # that forward never passes through ours
         say("verl's forward is in use, with rlpack's packing, because of use_fused_kernels")
-    paths = [_choose(chunks, _first(reasons))] * (group := get_pipeline_model_parallel_group()).size()
+    paths = [_choose(chunks, _first(reasons))] * (
+        group := get_pipeline_model_parallel_group()
+    ).size()
     if len(paths) > 1:  # the stages hold different modules
         dist.all_gather_object(paths, paths[0], group)
-    token = _path.set(min(paths, key=lambda path: (path.obstacle is None, path.sharing is not None)))
+    token = _path.set(
+        min(paths, key=lambda path: (path.obstacle is None, path.sharing is not None))
+    )
     try:
         return original(engine, data, *args, **kwargs)
     finally:
@@ -94,22 +109,32 @@ def rearrange_micro_batches(original: Callable[..., Any], *args: Any, **kwargs: 
     call = _arguments(original, args, kwargs)
     if call.force_group_size > 1:
         return original(*args, **kwargs)
-    ids, cost, budget = call.batch["input_ids"], (path := _path.get()) and path.sharing, int(call.max_token_len)
+    ids, cost, budget = (
+        call.batch["input_ids"],
+        (path := _path.get()) and path.sharing,
+        int(call.max_token_len),
+    )
     ragged = Ragged.of(ids, None if ids.is_nested else call.batch["attention_mask"])
     lengths, longest = ragged.lengths, int(ragged.lengths.max())
     samples = PrefixTree.of(ragged.ids(ids), lengths, cost) if cost else lengths
 
     def batches(multiple_of: int) -> list[list[int]]:
-        return plan(samples, Spec(recipe="none"), max(budget, longest), multiple_of=multiple_of).ranks[0]
+        return plan(
+            samples, Spec(recipe="none"), max(budget, longest), multiple_of=multiple_of
+        ).ranks[0]
 
-    agreed = torch.tensor([max(len(chosen := batches(1)), call.min_num_micro_batch or 1), longest, -len(lengths)])
+    agreed = torch.tensor(
+        [max(len(chosen := batches(1)), call.min_num_micro_batch or 1), longest, -len(lengths)]
+    )
     if dist.is_initialized() and call.same_micro_num_in_dp and call.dp_group is not None:
         dist.all_reduce(agreed := agreed.to(current_device()), dist.ReduceOp.MAX, call.dp_group)
     count, fewest = round_up(int(agreed[0]), call.num_batches_divided_by or 1), -int(agreed[2])
     if agreed[1] > budget:
         raise ValueError(f"a sample of {int(agreed[1])} tokens exceeds max_token_len={budget}")
     if count > fewest:
-        raise ValueError(f"every rank needs {count} micro-batches, but one has only {fewest} samples")
+        raise ValueError(
+            f"every rank needs {count} micro-batches, but one has only {fewest} samples"
+        )
     chosen = chosen if len(chosen) == count else batches(count)
     return [index_select_tensor_dict(call.batch, members) for members in chosen], chosen
 
@@ -123,14 +148,17 @@ def _arguments(function: Callable[..., Any], args: Any, kwargs: Any) -> SimpleNa
 def _call_obstacle(call: SimpleNamespace) -> str | None:
     processor = call.logits_processor
     options = getattr(processor, "keywords", {})
-    is_verls = getattr(getattr(processor, "func", None), "__name__", "") == "_lm_head_logits_processor"
+    is_verls = (
+        getattr(getattr(processor, "func", None), "__name__", "") == "_lm_head_logits_processor"
+    )
     reasons = {
         "vision input": call.vision_model or call.multi_modal_inputs,
         "multi-token prediction": call.mtp_enable_train,
         "distillation": options.get("distillation_use_topk") or options.get("distillation_only"),
         "calculate_sum_pi_squared": options.get("calculate_sum_pi_squared"),
         "a custom logits processor": not (is_verls or (call.value_model and processor is None)),
-        "dynamic context parallelism": call.local_cp_size is not None or call.router_padding_mask is not None,
+        "dynamic context parallelism": call.local_cp_size is not None
+        or call.router_padding_mask is not None,
         "contiguous context parallelism": call.cp_layout != "zigzag",
     }
     return _first(reasons)
@@ -143,14 +171,21 @@ def model_forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> An
     obstacle, cost = planned or _choose([gpt])
     if why := _call_obstacle(call) or obstacle:
         if planned and cost:
-            raise RuntimeError(f"rlpack planned this batch for shared prefixes, which {why} rules out")
+            raise RuntimeError(
+                f"rlpack planned this batch for shared prefixes, which {why} rules out"
+            )
         say(f"verl's forward is in use, with rlpack's packing, because of {why}")
         return original(*args, **kwargs)
 
     config, groups = gpt.config, gpt.pg_collection
-    thd, recipe = call.data_format == "thd", "nvfp4" if config.fp4 else config.fp8_recipe if config.fp8 else "none"
+    thd, recipe = (
+        call.data_format == "thd",
+        "nvfp4" if config.fp4 else config.fp8_recipe if config.fp8 else "none",
+    )
     spec = Spec(
-        recipe={"custom": "nvfp4"}.get(recipe, getattr(recipe, "value", recipe)),  # an unknown recipe: the widest
+        recipe={"custom": "nvfp4"}.get(
+            recipe, getattr(recipe, "value", recipe)
+        ),  # an unknown recipe: the widest
         tp=groups.tp.size(),
         cp=groups.cp.size(),
         sequence_parallel=config.sequence_parallel,
@@ -158,7 +193,9 @@ def model_forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> An
         buckets=(call.forced_max_seqlen,) if call.forced_max_seqlen and not thd else (),
     )
     because = f", because of {why}" if (why := None if cost else sharing_obstacle(gpt)) else ""
-    say(f"rlpack's forward is in use, {'with' if cost and thd else 'without'} shared prefixes{because}")
+    say(
+        f"rlpack's forward is in use, {'with' if cost and thd else 'without'} shared prefixes{because}"
+    )
     if thd:
         packed = preprocess_thd(ids, None, spec, groups.cp.rank(), share_prefix=cost or False)
     else:
@@ -172,8 +209,14 @@ def model_forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> An
     inputs = call.logits_processor_args
     each = ragged.tokens(inputs["temperature"]).roll(1).clamp(min=1e-8)
     temperature = float(each[0]) if (each == each[0]).all() else ragged.restore(each)
-    out: Any = actor_forward(call.model, packed, _response_mask(ragged, inputs), temperature=temperature)
-    names = ["log_probs", "entropy"] if call.logits_processor.keywords["calculate_entropy"] else ["log_probs"]
+    out: Any = actor_forward(
+        call.model, packed, _response_mask(ragged, inputs), temperature=temperature
+    )
+    names = (
+        ["log_probs", "entropy"]
+        if call.logits_processor.keywords["calculate_entropy"]
+        else ["log_probs"]
+    )
     return {name: ragged.restore(getattr(out, name).values().roll(-1)) for name in names}
 
 
@@ -184,7 +227,9 @@ def _response_mask(ragged: Ragged, inputs: dict[str, Any]) -> Tensor | None:
         return None
     responses = Ragged.of(mask, None if mask.is_nested else real)
     if len(responses.lengths) != len(ragged.lengths) or (responses.lengths > ragged.lengths).any():
-        raise ValueError(f"loss_mask has lengths {responses.lengths}, but input_ids has {ragged.lengths}")
+        raise ValueError(
+            f"loss_mask has lengths {responses.lengths}, but input_ids has {ragged.lengths}"
+        )
     whole = torch.zeros(ragged.starts[-1], dtype=torch.bool, device=mask.device)
     places = ranges(ragged.starts[1:] - responses.lengths, responses.lengths)
     whole[upload(places, mask.device)] = responses.tokens(mask).bool()
@@ -198,11 +243,17 @@ def masked_forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> A
     if call.data_format != "bshd" or gpt.config.fp8 is None:
         return original(*args, **kwargs)
     config = SimpleNamespace(sequence_parallel=gpt.config.sequence_parallel, fp8=None)
-    without_fp8 = SimpleNamespace(pre_process=gpt.pre_process, post_process=gpt.post_process, config=config)
+    without_fp8 = SimpleNamespace(
+        pre_process=gpt.pre_process, post_process=gpt.post_process, config=config
+    )
     padded = functools.partial(packers.preprocess_bshd, use_fp8_padding=True)
-    with mock.patch.dict(original.__globals__, unwrap_model=lambda _: without_fp8, preprocess_bshd=padded):
+    with mock.patch.dict(
+        original.__globals__, unwrap_model=lambda _: without_fp8, preprocess_bshd=padded
+    ):
         return original(*args, **kwargs)
 
 
-def masked_forward_for(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Callable[..., Any]:
+def masked_forward_for(
+    original: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Callable[..., Any]:
     return functools.partial(masked_forward, original(*args, **kwargs))

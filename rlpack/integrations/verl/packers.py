@@ -42,14 +42,18 @@ def _index(lengths: Ints, bounds: Ints, cp: int, zigzag: bool = True) -> IndexMa
     return index
 
 
-def _params(bounds: Ints, device: torch.device, cp_layout: str | None = None, cp: int = 1, **extra: Any) -> Any:
+def _params(
+    bounds: Ints, device: torch.device, cp_layout: str | None = None, cp: int = 1, **extra: Any
+) -> Any:
     from megatron.core.packed_seq_params import PackedSeqParams
 
     accepted = inspect.signature(PackedSeqParams).parameters if cp_layout else {}
     if "cp_partition_mode" in accepted or any(p.kind is p.VAR_KEYWORD for p in accepted.values()):
         extra["cp_partition_mode"] = cp_layout
     elif cp_layout == "contiguous" and cp > 1:
-        raise ValueError("cp_layout='contiguous' needs a megatron-core with PackedSeqParams.cp_partition_mode")
+        raise ValueError(
+            "cp_layout='contiguous' needs a megatron-core with PackedSeqParams.cp_partition_mode"
+        )
     return PackedSeqParams(qkv_format="thd", **thd_fields(bounds, device), **extra)
 
 
@@ -93,12 +97,19 @@ def _unpack_thd(
 
 
 def preprocess_packed_seqs(
-    input_ids: Tensor, attention_mask: Tensor, pre_process: bool = True, use_fp8_padding: bool = False
+    input_ids: Tensor,
+    attention_mask: Tensor,
+    pre_process: bool = True,
+    use_fp8_padding: bool = False,
 ) -> tuple[Tensor, Any]:
     ragged, (cp, rank) = Ragged.of(attention_mask, attention_mask), _cp()
-    bounds = thd_bounds(ragged.lengths, _mpu().get_tensor_model_parallel_world_size(), cp, use_fp8_padding)
+    bounds = thd_bounds(
+        ragged.lengths, _mpu().get_tensor_model_parallel_world_size(), cp, use_fp8_padding
+    )
     if pre_process:
-        input_ids = Packed(input_ids, ragged, _index(ragged.lengths, bounds, cp), "thd", rank).input_ids
+        input_ids = Packed(
+            input_ids, ragged, _index(ragged.lengths, bounds, cp), "thd", rank
+        ).input_ids
     return input_ids, _params(bounds, input_ids.device)
 
 
@@ -110,7 +121,11 @@ def postprocess_packed_seqs(
     seq_len: int,
     post_process: bool = True,
 ) -> Tensor:
-    return _unpack_thd(output, Ragged.of(attention_mask, attention_mask), packed_seq_params) if post_process else output
+    return (
+        _unpack_thd(output, Ragged.of(attention_mask, attention_mask), packed_seq_params)
+        if post_process
+        else output
+    )
 
 
 def preprocess_bshd(
@@ -122,11 +137,24 @@ def preprocess_bshd(
     use_fp8_padding: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     if _cp()[0] > 1:
-        raise ValueError("verl's mask form of BSHD has no context parallelism: use preprocess_bshd_engine")
-    ragged, tp = Ragged.of(attention_mask, attention_mask), _mpu().get_tensor_model_parallel_world_size()
-    spec = Spec(recipe="blockwise" if use_fp8_padding else "none", tp=tp, sequence_parallel=sequence_parallel)
+        raise ValueError(
+            "verl's mask form of BSHD has no context parallelism: use preprocess_bshd_engine"
+        )
+    ragged, tp = (
+        Ragged.of(attention_mask, attention_mask),
+        _mpu().get_tensor_model_parallel_world_size(),
+    )
+    spec = Spec(
+        recipe="blockwise" if use_fp8_padding else "none",
+        tp=tp,
+        sequence_parallel=sequence_parallel,
+    )
     packed = Packed(attention_mask, ragged, IndexMap.bshd(ragged.lengths, spec), "bshd")
-    return packed.pack(input_ids) if pre_process else input_ids, packed.input_ids, packed.pack(position_ids)
+    return (
+        packed.pack(input_ids) if pre_process else input_ids,
+        packed.input_ids,
+        packed.pack(position_ids),
+    )
 
 
 def postprocess_bshd(
@@ -156,8 +184,13 @@ def preprocess_thd_engine(
     if local_cp_size is not None:
         group = _mpu().get_dynamic_data_context_parallel_groups(group_size=local_cp_size)
         dynamic = {"local_cp_size": local_cp_size, "cp_group": group}
-    (cp, rank), tp = _cp(local_cp_size, dynamic.get("cp_group")), _mpu().get_tensor_model_parallel_world_size()
-    bounds = thd_bounds(ragged.lengths, tp, cp, use_fp8_padding, zigzag, min_local_rows, pad_to_length_bucket)
+    (cp, rank), tp = (
+        _cp(local_cp_size, dynamic.get("cp_group")),
+        _mpu().get_tensor_model_parallel_world_size(),
+    )
+    bounds = thd_bounds(
+        ragged.lengths, tp, cp, use_fp8_padding, zigzag, min_local_rows, pad_to_length_bucket
+    )
     params = _params(bounds, input_ids.device, cp_layout, cp, **dynamic)
     if not pre_process:
         return input_ids, params, None
@@ -167,7 +200,10 @@ def preprocess_thd_engine(
         positions = upload(_zigzag_positions(index, rank, need_roll), packed.device)[None]
     elif need_roll:
         positions = _rolled(
-            Packed(upload(index.positions, packed.device), Ragged(ragged.lengths), index, "thd", rank), zigzag
+            Packed(
+                upload(index.positions, packed.device), Ragged(ragged.lengths), index, "thd", rank
+            ),
+            zigzag,
         )
     else:
         positions = packed.position_ids
@@ -197,23 +233,49 @@ def preprocess_bshd_engine(
     forced_max_seqlen: int | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     ragged, (cp, rank) = Ragged.of(input_ids, None), _cp()
-    count, longest, tp = len(ragged.lengths), int(ragged.lengths.max()), _mpu().get_tensor_model_parallel_world_size()
-    width = bshd_width(longest if forced_max_seqlen is None else forced_max_seqlen, count, tp, cp, use_fp8_padding)
+    count, longest, tp = (
+        len(ragged.lengths),
+        int(ragged.lengths.max()),
+        _mpu().get_tensor_model_parallel_world_size(),
+    )
+    width = bshd_width(
+        longest if forced_max_seqlen is None else forced_max_seqlen, count, tp, cp, use_fp8_padding
+    )
     if width < longest:
-        raise ValueError(f"forced_max_seqlen={forced_max_seqlen} cannot hold a sample of {longest} tokens")
-    packed = Packed(input_ids, ragged, _index(ragged.lengths, np.arange(count + 1) * width, cp), "bshd", rank)
+        raise ValueError(
+            f"forced_max_seqlen={forced_max_seqlen} cannot hold a sample of {longest} tokens"
+        )
+    packed = Packed(
+        input_ids, ragged, _index(ragged.lengths, np.arange(count + 1) * width, cp), "bshd", rank
+    )
     positions = upload(packed.index.shards[rank, : width // cp], packed.device).expand(packed.shape)
     return _rolled(packed) if need_roll else packed.input_ids, ~packed.padding_mask, positions
 
 
-def postprocess_bshd_engine(output: Tensor, attention_mask: Tensor, post_process: bool = True) -> Tensor:
+def postprocess_bshd_engine(
+    output: Tensor, attention_mask: Tensor, post_process: bool = True
+) -> Tensor:
     if not post_process:
         return output
     if output.shape[:2] != attention_mask.shape:
-        raise ValueError(f"output has shape {tuple(output.shape)}, but the mask has {tuple(attention_mask.shape)}")
-    (cp, rank), group, here = _cp(), _mpu().get_context_parallel_group(), attention_mask.bool().sum(1)
-    lengths = (torch.stack(all_gather(here, group, rank, cp)).sum(0) if cp > 1 else here).cpu().numpy()
+        raise ValueError(
+            f"output has shape {tuple(output.shape)}, but the mask has {tuple(attention_mask.shape)}"
+        )
+    (cp, rank), group, here = (
+        _cp(),
+        _mpu().get_context_parallel_group(),
+        attention_mask.bool().sum(1),
+    )
+    lengths = (
+        (torch.stack(all_gather(here, group, rank, cp)).sum(0) if cp > 1 else here).cpu().numpy()
+    )
     ragged = Ragged(lengths, offsets=upload(boundaries(lengths), output.device))
     if cp == 1:
         return ragged.restore(Ragged.of(output, attention_mask).tokens(output))
-    return _unpack(output, ragged, _index(lengths, np.arange(len(lengths) + 1) * output.shape[1] * cp, cp), rank, group)
+    return _unpack(
+        output,
+        ragged,
+        _index(lengths, np.arange(len(lengths) + 1) * output.shape[1] * cp, cp),
+        rank,
+        group,
+    )

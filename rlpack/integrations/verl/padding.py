@@ -29,13 +29,19 @@ def thd_bounds(
             raise ValueError("pad_to_length_bucket must be a positive integer")
         total = round_up(total, lcm(bucket, cp, multiple))
     if total % _unit(1, cp, zigzag):
-        raise ValueError(f"{total} rows cannot be cut into {2 * cp} chunks: make the bucket and the minimum rows even")
+        raise ValueError(
+            f"{total} rows cannot be cut into {2 * cp} chunks: make the bucket and the minimum rows even"
+        )
     bounds[-1] = total
     return bounds
 
 
 def bshd_width(longest: int, count: int, tp: int, cp: int, fp8: bool = False) -> int:
     spec = Spec(
-        recipe="blockwise" if fp8 else "none", tp=tp, cp=cp, sequence_parallel=True, sequence_multiple=_unit(tp, cp)
+        recipe="blockwise" if fp8 else "none",
+        tp=tp,
+        cp=cp,
+        sequence_parallel=True,
+        sequence_multiple=_unit(tp, cp),
     )
     return spec.width(int(longest), count) if longest else 0

@@ -13,7 +13,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from rlpack.trainer.data import Example, Prompt
+from rlpack.data.prompts import Example, Prompt
 
 NUMBER = r"(?:(?<![\w)])-)?\$?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?"
 FRACTION = r"\d+/\d+|\\[dt]?frac\{.*?\}\{.*?\}"  # neither of whose parts is an answer
@@ -56,10 +56,14 @@ class Reward:
         """Refuse data on which a built-in function could never pay."""
         for example in examples if self.function in (gsm8k, exact) else ():
             if example.answer is None or example.answer == "":
-                raise ValueError(f"{example.row.where}: no answer; set data.answer_column or your own reward.function")
+                raise ValueError(
+                    f"{example.row.where}: no answer; set data.answer_column or your own reward.function"
+                )
             if self.function is gsm8k and _reference_number(example.answer) is None:
                 found = str(example.answer)[-60:]
-                raise ValueError(f"{example.row.where}: the answer {found!r} is not a number; set reward.function")
+                raise ValueError(
+                    f"{example.row.where}: the answer {found!r} is not a number; set reward.function"
+                )
 
     def __call__(self, example: Example, response: str) -> float:
         sample = f"{example.row.where}\n  prompt: {example.prompt!r}\n  response: {response!r}"
@@ -116,7 +120,9 @@ def _find(name: str) -> Callable[..., float]:
     is_file = source.endswith(".py")
     sys.path.append(str((Path(source).expanduser().parent if is_file else Path()).resolve()))
     try:
-        names = vars(_import_file(Path(source).expanduser()) if is_file else importlib.import_module(source))
+        names = vars(
+            _import_file(Path(source).expanduser()) if is_file else importlib.import_module(source)
+        )
     except Exception as error:
         raise ValueError(f"reward.function={name}: loading {source} raised {error!r}") from error
     if not callable(names.get(attribute)):

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from rlpack.trainer.tables import Row, find_column, read_rows
+from rlpack.data.tables import Row, find_column, read_rows
 
 PROMPT_COLUMNS = ("prompt", "question", "messages", "problem", "query")
 ANSWER_COLUMNS = ("reward_model.ground_truth", "answer", "ground_truth", "target", "label")
@@ -26,11 +26,15 @@ class Example:
     row: Row
 
 
-def column(rows: Sequence[Row], chosen: str | None, names: Sequence[str], setting: str, required: bool) -> str | None:
+def column(
+    rows: Sequence[Row], chosen: str | None, names: Sequence[str], setting: str, required: bool
+) -> str | None:
     found = find_column(rows, [chosen] if chosen else names, setting)
     if found is None and (chosen or required):
         wanted = repr(chosen) if chosen else f"named {', '.join(names)}"
-        raise ValueError(f"{rows[0].where}: no column {wanted} among {list(rows[0].values)}; set {setting}")
+        raise ValueError(
+            f"{rows[0].where}: no column {wanted} among {list(rows[0].values)}; set {setting}"
+        )
     return found
 
 
@@ -40,7 +44,9 @@ def read_examples(
     rows = read_rows(path)
     prompt = column(rows, prompt_column, PROMPT_COLUMNS, "data.prompt_column", required=True) or ""
     answer = column(rows, answer_column, ANSWER_COLUMNS, "data.answer_column", required=False)
-    return [Example(read_prompt(row, prompt), row.get(answer) if answer else None, row) for row in rows]
+    return [
+        Example(read_prompt(row, prompt), row.get(answer) if answer else None, row) for row in rows
+    ]
 
 
 def read_prompt(row: Row, name: str) -> Prompt:
@@ -52,10 +58,16 @@ def read_prompt(row: Row, name: str) -> Prompt:
         return prompt
     if not (isinstance(prompt, list) and prompt):
         raise ValueError(f"{row.where}: {name} must be text or chat messages, got {prompt!r}")
-    if not all(isinstance(m, dict) and "role" in m and isinstance(m.get("content"), str) for m in prompt):
-        raise ValueError(f"{row.where}: each message in {name} needs a role and text as its content")
+    if not all(
+        isinstance(m, dict) and "role" in m and isinstance(m.get("content"), str) for m in prompt
+    ):
+        raise ValueError(
+            f"{row.where}: each message in {name} needs a role and text as its content"
+        )
     if prompt[-1]["role"] == "assistant":
-        raise ValueError(f"{row.where}: {name} ends with the assistant's turn, which would give the answer away")
+        raise ValueError(
+            f"{row.where}: {name} ends with the assistant's turn, which would give the answer away"
+        )
     return prompt
 
 
@@ -65,7 +77,9 @@ def tokenize(prompts: Sequence[Prompt], tokenizer: Any) -> list[list[int]]:
         chats = [[{"role": "user", "content": p}] if isinstance(p, str) else p for p in prompts]
         return tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
     if not all(isinstance(prompt, str) for prompt in prompts):
-        raise ValueError("the data holds chat messages, but the model's tokenizer has no chat template")
+        raise ValueError(
+            "the data holds chat messages, but the model's tokenizer has no chat template"
+        )
     return tokenizer(list(prompts)).input_ids
 
 
@@ -77,7 +91,9 @@ class Prompts:
         overlong = []
         for start in range(0, len(examples), 4096):
             part = examples[start : start + 4096]
-            for example, ids in zip(part, tokenize([e.prompt for e in part], tokenizer), strict=True):
+            for example, ids in zip(
+                part, tokenize([e.prompt for e in part], tokenizer), strict=True
+            ):
                 if len(ids) > max_tokens:
                     overlong.append(f"{example.row.where} has {len(ids)}")
                 else:

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from rlpack.actor import families
+from rlpack.data import prompts as data
+from rlpack.data.tables import Row, find_column, read_rows
 from rlpack.packing.arrays import Ints, boundaries, ranges
 from rlpack.packing.batch import Packing
 from rlpack.packing.cost import Cost
@@ -16,11 +18,17 @@ from rlpack.packing.index_map import IndexMap
 from rlpack.packing.planner import Plan, plan
 from rlpack.packing.prefix import PrefixTree
 from rlpack.packing.spec import Spec
-from rlpack.trainer import data
-from rlpack.trainer.tables import Row, find_column, read_rows
 
 PROMPTS = ("prompt_ids", *data.PROMPT_COLUMNS, "input", "prompts")
-RESPONSES = ("response_ids", "response", "responses", "completion", "completions", "completion_ids", "output")
+RESPONSES = (
+    "response_ids",
+    "response",
+    "responses",
+    "completion",
+    "completions",
+    "completion_ids",
+    "output",
+)
 HEAD_SHARE = 0.18  # of a token's linear work, in Qwen3-1.7B
 COLOURS = {"padding": "#d4d4d4", "prompt": "#7fb2e5", "response": "#f2a65a", "shared": "#2f9e6e"}
 
@@ -32,7 +40,11 @@ def _is_ids(value: Any) -> bool:
 def _cell(row: Row, name: str) -> Any:
     """A list of ids is text in a CSV file."""
     value = row.get(name)
-    return json.loads(value) if isinstance(value, str) and re.fullmatch(r"\[(\d+(, ?\d+)*)?\]", value) else value
+    return (
+        json.loads(value)
+        if isinstance(value, str) and re.fullmatch(r"\[(\d+(, ?\d+)*)?\]", value)
+        else value
+    )
 
 
 def _pairs(rows: Sequence[Row], prompt: str | None, response: str | None) -> list[tuple[Any, Any]]:
@@ -40,7 +52,9 @@ def _pairs(rows: Sequence[Row], prompt: str | None, response: str | None) -> lis
     if not prompt and find_column(rows, ["input_ids"], ""):
         return [_split_ids(row) for row in rows]
     prompt = data.column(rows, prompt, PROMPTS, "--prompt-column", required=True) or ""
-    nested = [f"{name}.solution" for name, value in rows[0].values.items() if isinstance(value, dict)]
+    nested = [
+        f"{name}.solution" for name, value in rows[0].values.items() if isinstance(value, dict)
+    ]
     columns = [name for name in nested if rows[0].get(name)]  # GSM8K's file of model solutions
     if response or not columns or find_column(rows, RESPONSES, "--response-column"):
         columns = [data.column(rows, response, RESPONSES, "--response-column", required=True) or ""]
@@ -49,26 +63,35 @@ def _pairs(rows: Sequence[Row], prompt: str | None, response: str | None) -> lis
         asked = _cell(row, prompt)
         if not _is_ids(asked):
             if isinstance(asked, list) and not isinstance(asked[0], dict):
-                raise ValueError(f"{row.where}: {prompt} is a list, so it must hold integer token ids or chat messages")
+                raise ValueError(
+                    f"{row.where}: {prompt} is a list, so it must hold integer token ids or chat messages"
+                )
             asked = data.read_prompt(row, prompt)
         for value in (_cell(row, name) if _is_ids(asked) else row.get(name) for name in columns):
             for answer in value if isinstance(value, list) and not _is_ids(value) else [value]:
                 if not (_is_ids(answer) if _is_ids(asked) else isinstance(answer, str)):
-                    raise ValueError(f"{row.where}: prompt and response must both be text, or both token ids")
+                    raise ValueError(
+                        f"{row.where}: prompt and response must both be text, or both token ids"
+                    )
                 pairs.append((asked, answer))
     return pairs
 
 
 def _split_ids(row: Row) -> tuple[list[int], list[int]]:
-    ids, mask, response = (_cell(row, name) for name in ("input_ids", "attention_mask", "response_mask"))
+    ids, mask, response = (
+        _cell(row, name) for name in ("input_ids", "attention_mask", "response_mask")
+    )
     mask, response = mask or [1] * len(ids or ()), response or _cell(row, "loss_mask")
     if not _is_ids(ids) or len(mask) != len(ids) or len(response or ()) > len(ids):
-        raise ValueError(f"{row.where}: input_ids must be a list of integers, with masks that match it")
+        raise ValueError(
+            f"{row.where}: input_ids must be a list of integers, with masks that match it"
+        )
     start = int(row.get("prompt_length") or 0)
     if response:  # a shorter mask covers the end
         start = len(ids) - len(response) + (response.index(1) if 1 in response else len(response))
     prompt, rest = (
-        [i for i, real in zip(ids[at], mask[at], strict=True) if real] for at in (slice(start), slice(start, None))
+        [i for i, real in zip(ids[at], mask[at], strict=True) if real]
+        for at in (slice(start), slice(start, None))
     )
     return prompt, rest
 
@@ -83,12 +106,18 @@ def _tokenize(pairs: list[tuple[Any, Any]], folder: Path | None) -> list[tuple[A
         from transformers import AutoTokenizer
 
         tokenizer = AutoTokenizer.from_pretrained(folder)
-        ends = tokenizer([text + (tokenizer.eos_token or "") for text in responses], add_special_tokens=False).input_ids
+        ends = tokenizer(
+            [text + (tokenizer.eos_token or "") for text in responses], add_special_tokens=False
+        ).input_ids
         return list(zip(data.tokenize(prompts, tokenizer), ends, strict=True))
     known: dict[str, int] = {}
 
     def pieces(text: data.Prompt) -> list[int]:
-        text = text if isinstance(text, str) else "\n".join(f"{m['role']}: {m['content']}" for m in text)
+        text = (
+            text
+            if isinstance(text, str)
+            else "\n".join(f"{m['role']}: {m['content']}" for m in text)
+        )
         return [known.setdefault(piece, len(known)) for piece in re.findall(r"[A-Za-z]+|\S", text)]
 
     return [(pieces(prompt), pieces(response)) for prompt, response in pairs]
@@ -129,8 +158,13 @@ def inspect(
     if not lengths.any():
         raise ValueError(f"{rollouts} holds no tokens")
     max_tokens = Packing(spec=spec, max_tokens=max_tokens).budget(lengths)
-    packed, shared = (plan(x, spec, max_tokens, dp, cost=cost) for x in (lengths, PrefixTree.of(tokens, lengths, cost)))
-    saving = (sum(packed.costs) + head * lengths.sum()) / (sum(shared.costs) + head * responses.sum())
+    packed, shared = (
+        plan(x, spec, max_tokens, dp, cost=cost)
+        for x in (lengths, PrefixTree.of(tokens, lengths, cost))
+    )
+    saving = (sum(packed.costs) + head * lengths.sum()) / (
+        sum(shared.costs) + head * responses.sum()
+    )
 
     picture = picture or Path(f"{rollouts.stem}-packing.png")
     _draw(picture, tokens, lengths, prompts, shared, spec, cost)
@@ -153,7 +187,9 @@ def inspect(
     return "\n".join(lines)
 
 
-def _draw(path: Path, tokens: Ints, lengths: Ints, prompts: Ints, made: Plan, spec: Spec, cost: Cost) -> None:
+def _draw(
+    path: Path, tokens: Ints, lengths: Ints, prompts: Ints, made: Plan, spec: Spec, cost: Cost
+) -> None:
     """The samples of the first micro-batch as they come, above the micro-batches as rlpack stores them."""
     from matplotlib.colors import ListedColormap
     from matplotlib.figure import Figure
@@ -172,7 +208,9 @@ def _draw(path: Path, tokens: Ints, lengths: Ints, prompts: Ints, made: Plan, sp
     place = np.arange(lengths[first].max(initial=1))
     padded = (place < lengths[first, None]) * (1 + (place >= prompts[first, None]))
     width = max(map(len, stored))
-    packed = np.array([np.pad(row, (0, width - len(row)), constant_values=np.nan) for row in stored])
+    packed = np.array(
+        [np.pad(row, (0, width - len(row)), constant_values=np.nan) for row in stored]
+    )
 
     figure = Figure(figsize=(10, 4.6), layout="constrained")
     titles = (
@@ -182,9 +220,25 @@ def _draw(path: Path, tokens: Ints, lengths: Ints, prompts: Ints, made: Plan, sp
     for axes, image, title, label in zip(
         figure.subplots(2), (padded, packed), titles, ("sample", "micro-batch"), strict=True
     ):
-        axes.imshow(image, ListedColormap([*COLOURS.values()]), aspect="auto", interpolation="nearest", vmin=0, vmax=3)
-        axes.hlines(np.arange(len(image)) + 0.5, -0.5, image.shape[1] - 0.5, "white", linewidth=min(20 / len(image), 3))
+        axes.imshow(
+            image,
+            ListedColormap([*COLOURS.values()]),
+            aspect="auto",
+            interpolation="nearest",
+            vmin=0,
+            vmax=3,
+        )
+        axes.hlines(
+            np.arange(len(image)) + 0.5,
+            -0.5,
+            image.shape[1] - 0.5,
+            "white",
+            linewidth=min(20 / len(image), 3),
+        )
         axes.set(title=title, ylabel=label, xlabel="tokens")
         axes.yaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
-    figure.legend(handles=[Patch(color=c, label=name) for name, c in COLOURS.items()], loc="outside right upper")
+    figure.legend(
+        handles=[Patch(color=c, label=name) for name, c in COLOURS.items()],
+        loc="outside right upper",
+    )
     figure.savefig(path, dpi=110)

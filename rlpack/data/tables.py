@@ -22,7 +22,9 @@ class Row:
         value: Any = self.values
         for name in [column] if column in value else column.split("."):
             fields = value if isinstance(value, dict) else {}
-            value = fields.get(name, next((v for k, v in fields.items() if _plain(k) == _plain(name)), None))
+            value = fields.get(
+                name, next((v for k, v in fields.items() if _plain(k) == _plain(name)), None)
+            )
         return value
 
 
@@ -34,13 +36,22 @@ def find_column(rows: Sequence[Row], names: Sequence[str], setting: str) -> str 
     """The first of `names` if the file has it, else the only one of the others that it has."""
     found = [name for name in names if any(row.get(name) is not None for row in rows[:1000])]
     if len(found) > 1 and found[0] != names[0]:
-        raise ValueError(f"{rows[0].where}: columns {' and '.join(found)} both fit; choose one with {setting}")
+        raise ValueError(
+            f"{rows[0].where}: columns {' and '.join(found)} both fit; choose one with {setting}"
+        )
     return found[0] if found else None
 
 
 def read_rows(path: str | Path) -> list[Row]:
     path = Path(path).expanduser()
-    readers = {".jsonl": _json, ".ndjson": _json, ".json": _json, ".csv": _csv, ".tsv": _csv, ".parquet": _parquet}
+    readers = {
+        ".jsonl": _json,
+        ".ndjson": _json,
+        ".json": _json,
+        ".csv": _csv,
+        ".tsv": _csv,
+        ".parquet": _parquet,
+    }
     if not path.is_file():
         raise ValueError(f"{path} is not a file")
     if path.suffix.lower() not in readers:
@@ -50,7 +61,9 @@ def read_rows(path: str | Path) -> list[Row]:
     rows = []
     for place, values in readers[path.suffix.lower()](path):
         if not isinstance(values, dict):
-            raise ValueError(f"{path}, {place}: expected an object with named fields, got {str(values)[:60]}")
+            raise ValueError(
+                f"{path}, {place}: expected an object with named fields, got {str(values)[:60]}"
+            )
         rows.append(Row(values, f"{path}, {place}"))
     if not rows:
         raise ValueError(f"{path} has no rows")
@@ -62,7 +75,9 @@ def _text(path: Path) -> str:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{path}, line {line}: not UTF-8 text ({error.reason}); save the file as UTF-8") from None
+        raise ValueError(
+            f"{path}, line {line}: not UTF-8 text ({error.reason}); save the file as UTF-8"
+        ) from None
 
 
 def _json(path: Path) -> Iterator[tuple[str, Any]]:
@@ -93,14 +108,21 @@ def _csv(path: Path) -> Iterator[tuple[str, Any]]:
                 continue
             if not header:
                 header = cells
-                if len({_plain(name) for name in cells if name.strip()}) < sum(bool(name.strip()) for name in cells):
+                if len({_plain(name) for name in cells if name.strip()}) < sum(
+                    bool(name.strip()) for name in cells
+                ):
                     raise csv.Error("two columns have the same name")
             elif cells == header:
                 raise csv.Error("the header is repeated")
             elif any(cell.strip() for cell in cells[len(header) :]):
-                raise csv.Error(f"{len(cells)} cells under the header {header}; the header must be the first line")
+                raise csv.Error(
+                    f"{len(cells)} cells under the header {header}; the header must be the first line"
+                )
             else:
-                yield f"line {reader.line_num}", dict(zip(header, map(str.strip, cells), strict=False))
+                yield (
+                    f"line {reader.line_num}",
+                    dict(zip(header, map(str.strip, cells), strict=False)),
+                )
     except csv.Error as error:
         raise ValueError(f"{path}, line {reader.line_num}: {error}") from None
 

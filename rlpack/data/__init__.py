@@ -1,0 +1,1 @@
+"""Tables, prompts and rewards: all that a run reads from its user."""

@@ -1,0 +1,1 @@
+"""What rlpack knows about models: their families, and what each layer can share."""
