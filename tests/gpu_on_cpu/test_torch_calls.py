@@ -1,0 +1,97 @@
+"""rlpack's calls of torch's CUDA kernels, against torch's own checks of their arguments."""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from rlpack import Spec, preprocess_thd
+from rlpack.ops import gpu_attention
+from rlpack.ops.attention import attention as cpu_attention
+from rlpack.ops.fp8_blocks import quantize_blocks
+from rlpack.ops.fp8_linear import scaled_mm_arguments
+from rlpack.ops.runs import Runs
+
+LENGTHS = [5, 9, 1]
+
+
+def plain_runs():
+    mask = torch.arange(max(LENGTHS)) < torch.tensor(LENGTHS)[:, None]
+    packed = preprocess_thd(mask.long(), mask, Spec(recipe="none"), share_prefix=False)
+    return Runs.of(packed.index)
+
+
+def operands(width=64, **options):
+    return [torch.randn(sum(LENGTHS), heads, width, **options) for heads in (6, 2, 2)]
+
+
+def test_torch_accepts_the_varlen_call_in_both_passes():
+    inputs = operands(dtype=torch.bfloat16, device="meta", requires_grad=True)
+    with torch.profiler.profile() as profile:
+        out = gpu_attention.attention(*inputs, plain_runs(), None)
+        gradients = torch.autograd.grad(out, inputs, torch.empty_like(out))
+
+    called = {event.name for event in profile.events()}
+    assert {"torch_attn::_varlen_attn", "torch_attn::_varlen_attn_backward"} <= called
+    assert [x.shape for x in gradients] == [x.shape for x in inputs]
+
+
+def varlen_without_grouped_heads(
+    query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *, scale=None, window_size=(-1, -1)
+):
+    """What torch 2.11's `varlen_attn` takes and computes."""
+    assert cu_seq_q.dtype == cu_seq_k.dtype == torch.int32
+    lengths = cu_seq_q.diff().tolist()
+    assert max_q == max_k == max(lengths)
+    sequences = [x.transpose(0, 1).split(lengths, 1) for x in (query, key, value)]
+    outs = [
+        F.scaled_dot_product_attention(*sequence, is_causal=window_size == (-1, 0), scale=scale)
+        for sequence in zip(*sequences, strict=True)
+    ]
+    return torch.cat(outs, 1).transpose(0, 1)
+
+
+def test_the_oldest_torch_gets_a_key_head_for_each_query_head():
+    torch.manual_seed(0)
+    inputs = operands()
+    with (
+        mock.patch.object(torch, "__version__", type(torch.__version__)("2.11.0+cu130")),
+        mock.patch.object(gpu_attention, "varlen_attn", varlen_without_grouped_heads),
+    ):
+        actual = gpu_attention.varlen(*inputs, plain_runs(), 0.2)
+    torch.testing.assert_close(actual, cpu_attention(*inputs, plain_runs(), 0.2))
+
+
+@pytest.mark.parametrize(
+    ("width", "dtype"), [(100, torch.bfloat16), (512, torch.bfloat16), (64, torch.float32)]
+)
+def test_what_flash_attention_refuses_goes_to_flex_attention(width, dtype):
+    with mock.patch.object(gpu_attention, "flex") as flex:
+        out = gpu_attention.attention(*operands(width, dtype=dtype), plain_runs(), None)
+    assert out is flex.return_value
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("block_rows", [1, 128])
+@pytest.mark.parametrize(
+    ("rows", "inner", "columns"), [(128, 128, 128), (256, 640, 384), (48, 512, 128)]
+)
+def test_torch_accepts_the_fp8_product(rows, inner, columns, block_rows, dtype):
+    """Whole blocks only: this check rounds the count of blocks down, and the CUDA kernel's up."""
+    a = quantize_blocks(torch.ones(rows, inner), 1)
+    b = quantize_blocks(torch.ones(columns, inner), block_rows)
+    arguments = scaled_mm_arguments(a, b)
+
+    with FakeTensorMode():
+        on_gpu = [
+            torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="cuda:0")
+            if isinstance(x, torch.Tensor)
+            else x
+            for x in arguments
+        ]
+        out = F.scaled_mm(*on_gpu, output_dtype=dtype)
+
+    assert out.shape == (rows, columns)
+    assert out.dtype == dtype
