@@ -13,72 +13,53 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from rlpack.errors import InputError, UnsupportedError
 from rlpack.ops.fp8_blocks import BLOCK, quantize_blocks, scale_blocks, widen
 
 Blocks = tuple[Tensor, Tensor]
 """E4M3 [M, K] data and its scales."""
 
+SIDE_MULTIPLE = 16
+"""cuBLAS reads FP8 rows 16 bytes at a time."""
+
+SCALE_MULTIPLE = 4
+"""It reads the fp32 scales of square blocks 16 bytes at a time too."""
+
 
 def fp8_linear(x: Tensor, weight: Tensor) -> Tensor:
-    """x [..., in] times weight [out, in] transposed."""
-    tokens = x.shape[:-1].numel()
+    """Multiply `x` by the transposed `weight`, with gradients for both.
+
+    Args:
+        x: [..., in].
+        weight: [out, in].
+
+    Returns:
+        [..., out], in the dtype of `x`.
+
+    Raises:
+        InputError: The number of tokens is not a positive multiple of 128.
+        UnsupportedError: A side of the weight is not a multiple of 16.
+    """
+    token_shape = x.shape[:-1]
+    tokens = token_shape.numel()
     if tokens == 0 or tokens % BLOCK:
-        raise ValueError(
-            f"blockwise FP8 needs a multiple of {BLOCK} tokens, got {tokens}: pack with recipe='blockwise'"
+        raise InputError(
+            f"blockwise FP8 needs a multiple of {BLOCK} tokens, got {tokens}: "
+            "pack with recipe='blockwise'"
         )
-    if weight.shape[0] % 16 or weight.shape[1] % 16:
-        raise ValueError(
-            f"blockwise FP8 needs a weight whose sides are multiples of 16, got {tuple(weight.shape)}"
+    if any(side % SIDE_MULTIPLE for side in weight.shape):
+        raise UnsupportedError(
+            f"blockwise FP8 needs a weight whose sides are multiples of {SIDE_MULTIPLE}, "
+            f"got {tuple(weight.shape)}"
         )
-    return _Linear.apply(x.flatten(0, -2), weight).unflatten(0, x.shape[:-1])
-
-
-def _quantize(x: Tensor, block_rows: int) -> Blocks:
-    if x.is_cuda:
-        from rlpack.ops import triton_kernels
-
-        return triton_kernels.quantize_blocks(x, block_rows)
-    return quantize_blocks(x, block_rows)
-
-
-def scaled_mm_arguments(a: Blocks, b: Blocks) -> tuple[Tensor, Tensor, Tensor, Any, Tensor, Any]:
-    """a times b transposed, in the layouts that cuBLAS wants."""
-
-    def column_major(x: Tensor) -> Tensor:
-        return (
-            x if x.stride() == (1, len(x)) else x.new_empty_strided(x.shape, (1, len(x))).copy_(x)
-        )
-
-    if len(b[1]) == len(b[0]):
-        b_scale, b_recipe = b[1], F.ScalingType.BlockWise1x128
-    else:
-        b_scale, b_recipe = (
-            F.pad(b[1], (0, -b[1].shape[1] % 4), value=1.0).T,
-            F.ScalingType.BlockWise128x128,
-        )
-    return (
-        a[0],
-        b[0].T,
-        column_major(a[1]),
-        F.ScalingType.BlockWise1x128,
-        column_major(b_scale),
-        b_recipe,
-    )
-
-
-def _product(a: Blocks, b: Blocks, dtype: torch.dtype) -> Tensor:
-    if a[0].is_cuda:
-        return F.scaled_mm(*scaled_mm_arguments(a, b), output_dtype=dtype)
-    x, y = (
-        scale_blocks(widen(data), scale, (1 if len(scale) == len(data) else BLOCK, BLOCK))
-        for data, scale in (a, b)
-    )
-    return (x @ y.T).to(dtype)
+    out = _Linear.apply(x.flatten(0, -2), weight)
+    return out.unflatten(0, token_shape)
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        # Each product groups its operands along another axis, so the unquantised ones are kept.
         ctx.save_for_backward(x, weight)
         return _product(_quantize(x, 1), _quantize(weight, BLOCK), x.dtype)
 
@@ -86,7 +67,61 @@ class _Linear(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
         x, weight = ctx.saved_tensors
-        return (
-            _product(_quantize(gradient, 1), _quantize(weight.T, BLOCK), x.dtype),
-            _product(_quantize(gradient.T, 1), _quantize(x.T, 1), weight.dtype),
-        )
+        x_gradient = _product(_quantize(gradient, 1), _quantize(weight.T, BLOCK), x.dtype)
+        weight_gradient = _product(_quantize(gradient.T, 1), _quantize(x.T, 1), weight.dtype)
+        return x_gradient, weight_gradient
+
+
+def _quantize(x: Tensor, block_rows: int) -> Blocks:
+    if x.is_cuda:
+        from rlpack.ops import triton_kernels  # a CPU build of torch comes without Triton
+
+        return triton_kernels.quantize_blocks(x, block_rows)
+    return quantize_blocks(x, block_rows)
+
+
+def _product(a: Blocks, b: Blocks, dtype: torch.dtype) -> Tensor:
+    """a [M, K] times b [N, K] transposed."""
+    if a[0].is_cuda:
+        return F.scaled_mm(*scaled_mm_arguments(a, b), output_dtype=dtype)
+    return (_dequantize(a) @ _dequantize(b).T).to(dtype)
+
+
+def _block_rows(blocks: Blocks) -> int:
+    data, scale = blocks
+    return 1 if len(scale) == len(data) else BLOCK
+
+
+def _dequantize(blocks: Blocks) -> Tensor:
+    data, scale = blocks
+    return scale_blocks(widen(data), scale, (_block_rows(blocks), BLOCK))
+
+
+def scaled_mm_arguments(a: Blocks, b: Blocks) -> tuple[Tensor, Tensor, Tensor, Any, Tensor, Any]:
+    """Lay out the product of `a` and the transposed `b` as cuBLAS wants it.
+
+    Args:
+        a: Row-major [M, K] data, with scales for blocks of 1x128.
+        b: Row-major [N, K] data, with scales for blocks of 1x128 or 128x128.
+
+    Returns:
+        The positional arguments of `F.scaled_mm`.
+    """
+    a_data, a_scale = a
+    b_data, b_scale = b
+    a_recipe = F.ScalingType.BlockWise1x128
+    b_recipe = F.ScalingType.BlockWise1x128
+    if _block_rows(b) == BLOCK:
+        b_recipe = F.ScalingType.BlockWise128x128
+        b_scale = F.pad(b_scale, (0, -b_scale.shape[1] % SCALE_MULTIPLE), value=1.0).T
+    return a_data, b_data.T, _column_major(a_scale), a_recipe, _column_major(b_scale), b_recipe
+
+
+def _column_major(x: Tensor) -> Tensor:
+    """torch compares the strides even of an axis of length 1, which `contiguous` would not set."""
+    strides = (1, len(x))
+    if x.stride() == strides:
+        return x
+    copy = x.new_empty_strided(x.shape, strides)
+    copy.copy_(x)
+    return copy

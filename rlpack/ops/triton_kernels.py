@@ -2,7 +2,8 @@
 # mypy: disallow-untyped-defs=False
 """GPU twins of `softmax_rows` and of `fp8_blocks.quantize_blocks`, each in one pass over memory.
 
-Triton reads annotations as compiler directives, so the kernels have no others. Offsets are 64-bit.
+Triton reads annotations as compiler directives, so the kernels have no others. Offsets are 64-bit,
+since a chunk can hold more than 2^31 logits.
 """
 
 import torch
@@ -10,59 +11,117 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rlpack.ops.fp8_blocks import BLOCK, E4M3
+from rlpack.ops import fp8_blocks
 
 COLUMNS = 4096
+"""The logits of a row that a program holds at a time."""
+
+ROWS_OF_GROUPS = 64
+"""The rows that a program quantises, where each row has scales of its own."""
+
+WARPS = 8
+
+# A kernel can read a global only if it is a constexpr.
+_BLOCK = tl.constexpr(fp8_blocks.BLOCK)
+_E4M3_MAX = tl.constexpr(fp8_blocks.E4M3_MAX)
+_SMALLEST_SCALE = tl.constexpr(fp8_blocks.SMALLEST_SCALE)
+
+
+def row_stats(logits: Tensor, scale: Tensor) -> Tensor:
+    """Reduce each row of logits to what its log-sum-exp and entropy need.
+
+    Args:
+        logits: [n, vocabulary], with adjacent columns.
+        scale: Contiguous fp32 [n], the inverse of each row's temperature.
+
+    Returns:
+        fp32 [3, n]. With z = scale * logits and u = z - max z: max z, sum(exp u), sum(u exp u).
+    """
+    count, width = logits.shape
+    stats = logits.new_empty(3, count, dtype=torch.float32)
+    grid = (count,)
+    _row_stats[grid](logits, scale, stats, count, logits.stride(0), width, COLUMNS, num_warps=WARPS)
+    return stats
 
 
 @triton.jit
 def _row_stats(logits, scales, stats, count, stride, width: tl.constexpr, COLUMNS: tl.constexpr):
     row = tl.program_id(0).to(tl.int64)
+    row_logits = logits + row * stride
     scale = tl.load(scales + row)
-    top = tl.load(logits + row * stride).to(tl.float32) * scale
-    total, moment = tl.zeros_like(top), tl.zeros_like(top)
+    # Starting from a real logit, and not from -inf, keeps the first rescaling finite.
+    top = tl.load(row_logits).to(tl.float32) * scale
+    total = tl.zeros_like(top)
+    moment = tl.zeros_like(top)
     for start in range(0, width, COLUMNS):
         column = start + tl.arange(0, COLUMNS)
         inside = column < width
-        z = tl.load(logits + row * stride + column, inside, 0.0).to(tl.float32) * scale
+        z = tl.load(row_logits + column, inside, 0.0).to(tl.float32) * scale
         new_top = tl.maximum(top, tl.max(tl.where(inside, z, top)))
         u = tl.where(inside, z - new_top, 0.0)
-        e = tl.where(inside, tl.exp(u), 0.0)
-        below = top - new_top
-        moment = tl.exp(below) * (moment + below * total) + tl.sum(e * u)
-        total = tl.exp(below) * total + tl.sum(e)
+        exp_u = tl.where(inside, tl.exp(u), 0.0)
+        # Under the new top, every earlier u moves by `shift`.
+        shift = top - new_top
+        moment = tl.exp(shift) * (moment + shift * total) + tl.sum(exp_u * u)
+        total = tl.exp(shift) * total + tl.sum(exp_u)
         top = new_top
     tl.store(stats + row, top)
     tl.store(stats + count + row, total)
     tl.store(stats + 2 * count + row, moment)
 
 
-def row_stats(logits: Tensor, scale: Tensor) -> Tensor:
-    stats = logits.new_empty(3, len(logits), dtype=torch.float32)
-    _row_stats[(len(logits),)](
-        logits, scale, stats, len(logits), logits.stride(0), logits.shape[1], COLUMNS, num_warps=8
-    )
-    return stats
+def row_gradient(logits: Tensor, scale: Tensor, lse: Tensor, offset: Tensor, slope: Tensor) -> None:
+    """Overwrite logits with exp(u) * (offset + slope * u), where u = scale * logits - lse.
+
+    Args:
+        logits: [n, vocabulary], with adjacent columns.
+        scale: fp32 [n], the inverse of each row's temperature.
+        lse: fp32 [n], the log-sum-exp of each scaled row.
+        offset: fp32 [n].
+        slope: fp32 [n].
+    """
+    count, width = logits.shape
+    vectors = [x.contiguous() for x in (scale, lse, offset, slope)]
+    grid = (count, triton.cdiv(width, COLUMNS))
+    _row_gradient[grid](logits, *vectors, width, logits.stride(0), COLUMNS, num_warps=WARPS)
 
 
 @triton.jit
 def _row_gradient(logits, scales, lses, offsets, slopes, width, stride, COLUMNS: tl.constexpr):
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    at = logits + row * stride + column
-    u = tl.load(at, column < width, 0.0).to(tl.float32) * tl.load(scales + row) - tl.load(
-        lses + row
-    )
+    inside = column < width
+    places = logits + row * stride + column
+    z = tl.load(places, inside, 0.0).to(tl.float32) * tl.load(scales + row)
+    u = z - tl.load(lses + row)
     gradient = tl.exp(u) * (tl.load(offsets + row) + tl.load(slopes + row) * u)
-    tl.store(at, gradient.to(logits.dtype.element_ty), column < width)
+    tl.store(places, gradient.to(logits.dtype.element_ty), inside)
 
 
-def row_gradient(logits: Tensor, scale: Tensor, lse: Tensor, offset: Tensor, slope: Tensor) -> None:
-    count, width = logits.shape
-    vectors = (x.contiguous() for x in (scale, lse, offset, slope))
-    _row_gradient[count, triton.cdiv(width, COLUMNS)](
-        logits, *vectors, width, logits.stride(0), COLUMNS, num_warps=8
+def quantize_blocks(x: Tensor, block_rows: int) -> tuple[Tensor, Tensor]:
+    """Quantise a matrix in blocks of `block_rows` by 128.
+
+    Args:
+        x: [M, K]. It may be a transposed view.
+        block_rows: 1 or 128.
+
+    Returns:
+        Row-major E4M3 [M, K] data, and fp32 [ceil(M / block_rows), ceil(K / 128)] scales that are
+        column-major, as cuBLAS reads those of 1x128 blocks.
+    """
+    rows, columns = x.shape
+    square = block_rows == fp8_blocks.BLOCK
+    program_rows = block_rows if square else ROWS_OF_GROUPS
+    blocks_across = triton.cdiv(columns, fp8_blocks.BLOCK)
+    blocks_down = triton.cdiv(rows, block_rows)
+
+    data = x.new_empty(rows, columns, dtype=fp8_blocks.E4M3)
+    scale = x.new_empty(blocks_across, blocks_down, dtype=torch.float32)
+    grid = (triton.cdiv(rows, program_rows), blocks_across)
+    _quantize[grid](
+        x, data, scale, rows, columns, *x.stride(), program_rows, square, num_warps=WARPS
     )
+    return data, scale.T
 
 
 @triton.jit
@@ -77,29 +136,19 @@ def _quantize(
     ROWS: tl.constexpr,
     SQUARE: tl.constexpr,
 ):
-    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
-    column = (tl.program_id(1) * 128 + tl.arange(0, 128)).to(tl.int64)[None, :]
+    down = tl.program_id(0)
+    across = tl.program_id(1)
+    row = (down * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+    column = (across * _BLOCK + tl.arange(0, _BLOCK)).to(tl.int64)[None, :]
     inside = (row < rows) & (column < columns)
     tile = tl.load(x + row * row_stride + column * column_stride, inside, 0.0).to(tl.float32)
+
     largest = tl.max(tl.abs(tile)) if SQUARE else tl.max(tl.abs(tile), 1, keep_dims=True)
-    scale = tl.where(largest == 0, 1.0, tl.maximum(largest / 448.0, 1e-30))
-    scaled = tl.clamp(tile / scale, -448.0, 448.0, propagate_nan=tl.PropagateNan.ALL)
+    scale = tl.where(largest == 0, 1.0, tl.maximum(largest / _E4M3_MAX, _SMALLEST_SCALE))
+    # A NaN must survive, so that the optimizer sees it and skips the step.
+    scaled = tl.clamp(tile / scale, -_E4M3_MAX, _E4M3_MAX, propagate_nan=tl.PropagateNan.ALL)
     tl.store(data + row * columns + column, scaled.to(tl.float8e4nv), inside)
-    if SQUARE:  # scales are column-major
-        tl.store(scales + tl.program_id(1) * tl.num_programs(0) + tl.program_id(0), scale)
+    if SQUARE:
+        tl.store(scales + across * tl.num_programs(0) + down, scale)
     else:
-        tl.store(scales + tl.program_id(1).to(tl.int64) * rows + row, scale, row < rows)
-
-
-def quantize_blocks(x: Tensor, block_rows: int) -> tuple[Tensor, Tensor]:
-    """`x` may be a transposed view: the data comes out row-major all the same."""
-    (rows, columns), square = x.shape, block_rows == BLOCK
-    step = BLOCK if square else 64
-    data = x.new_empty(rows, columns, dtype=E4M3)
-    scale = x.new_empty(
-        triton.cdiv(columns, BLOCK), triton.cdiv(rows, block_rows), dtype=torch.float32
-    )
-    _quantize[triton.cdiv(rows, step), len(scale)](
-        x, data, scale, rows, columns, *x.stride(), step, square, num_warps=8
-    )
-    return data, scale.T
+        tl.store(scales + across.to(tl.int64) * rows + row, scale, row < rows)
