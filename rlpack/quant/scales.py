@@ -5,24 +5,33 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from rlpack.errors import InputError
+
 
 def expand_scales(scale: Tensor, shape: Sequence[int], name: str = "the weight") -> Tensor:
-    """fp32 [..., out] scales for a weight of shape [..., out, in].
+    """Give each output channel of a weight its scale.
 
-    `scale` holds one value for all, or for each expert one, two (a fused gate and up projection:
-    one for each half) or one a channel. For the input scale of each expert, pass (experts, 1, 1).
+    Args:
+        scale: One value for all. Or, for each expert, one value, two (for the halves of a fused
+            gate and up projection), or one for each channel.
+        shape: The weight's [..., out, in]. For the input scale of each expert, (experts, 1, 1).
+        name: What an error message calls the weight.
+
+    Returns:
+        fp32 [..., out].
+
+    Raises:
+        InputError: The scales have none of those shapes.
     """
     *experts, channels, _ = shape
-    count = math.prod(experts)
     if scale.numel() == 1:
         return scale.float().reshape(()).expand(*experts, channels).contiguous()
-    parts = scale.numel() // count
-    if (
-        tuple(scale.shape[: len(experts)]) != tuple(experts)
-        or parts not in (1, 2, channels)
-        or channels % parts
-    ):
-        raise ValueError(
+
+    parts = scale.numel() // math.prod(experts)
+    fits_experts = list(scale.shape[: len(experts)]) == experts
+    fits_channels = parts in (1, 2, channels) and channels % parts == 0
+    if not (fits_experts and fits_channels):
+        raise InputError(
             f"scales of shape {tuple(scale.shape)} do not fit {name} of shape {tuple(shape)}"
         )
     return scale.float().reshape(*experts, parts).repeat_interleave(channels // parts, -1)
