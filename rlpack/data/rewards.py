@@ -1,130 +1,132 @@
-"""Reward functions: (prompt, response, answer) -> a number."""
+"""Finding a reward function, and calling it so that no failure goes unnoticed."""
 
-import contextlib
 import importlib.util
 import inspect
 import math
-import re
-import signal
 import sys
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from decimal import Decimal
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-from rlpack.data.prompts import Example, Prompt
+from rlpack.data import graders
+from rlpack.data.deadline import Expired, deadline
+from rlpack.data.examples import Example
+from rlpack.data.fingerprint import fingerprint
+from rlpack.data.graders import exact, gsm8k
+from rlpack.errors import RewardError, SettingError
 
-NUMBER = r"(?:(?<![\w)])-)?\$?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?"
-FRACTION = r"\d+/\d+|\\[dt]?frac\{.*?\}\{.*?\}"  # neither of whose parts is an answer
-MARK = r"####(?=[\s*]*-?\$?\.?\d)(?![\s*]*\d+[.)] +\**[A-Z])"  # before a number, but not in a Markdown heading
+__all__ = ["Reward", "exact", "gsm8k"]
 
-
-def _decimal(text: str) -> Decimal:
-    return Decimal(text.replace(",", "").replace("$", ""))
-
-
-def _reference_number(answer: Any) -> Decimal | None:
-    """The whole of what follows the last `####` or `A:`, so that 3/4 is not read as 4."""
-    text = re.split(r"####|\nA:", str(answer))[-1].strip()
-    return _decimal(text) if re.fullmatch(rf"{NUMBER}(?:[eE][-+]?\d{{1,3}})?", text) else None
-
-
-def gsm8k(prompt: Prompt, response: str, answer: Any) -> float:
-    """1 if the final number is right: the one after the last `####` or in the last box, else the last of all."""
-    text = re.sub(r"\{,\}|,\\!", ",", response)  # LaTeX's thousands separators
-    marks = re.split(rf"{MARK}|\\boxed\{{", text)
-    found = list(re.finditer(rf"{FRACTION}|({NUMBER})", marks[-1]))
-    number = found[0 if len(marks) > 1 else -1][1] if found else None
-    return float(number is not None and _decimal(number) == _reference_number(answer))
-
-
-def exact(prompt: Prompt, response: str, answer: Any) -> float:
-    """1 if the response is the answer, outer white space aside."""
-    return float(response.strip() == str(answer).strip())
+BUILT_IN_FUNCTIONS = {"gsm8k": gsm8k, "exact": exact}
+FILE_MODULE_NAME = "rlpack_reward"
 
 
 class Reward:
-    """A named function, whose every result is checked. If it has a parameter `row`, it gets all the columns too."""
+    """A function `(prompt, response, answer) -> number`, whose every result is checked.
+
+    Args:
+        function: `gsm8k`, `exact`, `file.py:name`, `module:name`, or the function itself.
+        timeout_seconds: The longest that one call may take, on the main thread.
+
+    Attributes:
+        wants_row: Whether the function has a parameter `row`, which gets all the columns.
+
+    Raises:
+        SettingError: The function cannot be loaded.
+    """
 
     def __init__(self, function: str | Callable[..., float], timeout_seconds: float = 3600) -> None:
         self.timeout_seconds = timeout_seconds
-        self.function = _find(function) if isinstance(function, str) else function
+        self._module: ModuleType | None = None
+        self.function: Callable[..., float]
+        if not isinstance(function, str):
+            self.function = function
+        elif function in BUILT_IN_FUNCTIONS:
+            self.function = BUILT_IN_FUNCTIONS[function]
+        else:
+            self._module, self.function = _load(function)
         self.wants_row = "row" in inspect.signature(self.function).parameters
 
     def check(self, examples: Sequence[Example]) -> None:
-        """Refuse data on which a built-in function could never pay."""
-        for example in examples if self.function in (gsm8k, exact) else ():
-            if example.answer is None or example.answer == "":
-                raise ValueError(
-                    f"{example.row.where}: no answer; set data.answer_column or your own reward.function"
-                )
-            if self.function is gsm8k and _reference_number(example.answer) is None:
-                found = str(example.answer)[-60:]
-                raise ValueError(
-                    f"{example.row.where}: the answer {found!r} is not a number; set reward.function"
-                )
+        """Raise a `DataError` for the first example on which a built-in function could not pay."""
+        if self.function not in BUILT_IN_FUNCTIONS.values():
+            return
+        for example in examples:
+            graders.check_has_answer(example)
+            if self.function is gsm8k:
+                graders.check_is_maths(example)
+
+    def fingerprint(self) -> str:
+        """Return a digest of the function's file and of the user's own modules that it imports.
+
+        Comments, docstrings and layout do not count. It is a constant for rlpack's own functions.
+        """
+        return fingerprint(self.function, self._module)
 
     def __call__(self, example: Example, response: str) -> float:
-        sample = f"{example.row.where}\n  prompt: {example.prompt!r}\n  response: {response!r}"
-        row = {"row": example.row.values} if self.wants_row else {}
+        """Return the reward for a response to the example.
+
+        Raises:
+            RewardError: The function raised, took too long, or returned no finite number.
+        """
+        keywords = {"row": example.row.values} if self.wants_row else {}
         try:
-            with _deadline(self.timeout_seconds):
-                reward = float(self.function(example.prompt, response, example.answer, **row))
-        except _Stuck:
+            with deadline(self.timeout_seconds):
+                result = self.function(example.prompt, response, example.answer, **keywords)
+        except Expired:
             limit = f"{self.timeout_seconds:g} s (trainer.timeout_seconds)"
-            raise ValueError(f"the reward function took over {limit} on {sample}") from None
+            raise _failure(f"took over {limit}", example, response) from None
+        except (Exception, SystemExit) as error:  # code that a model wrote may call exit()
+            raise _failure(f"raised {error!r}", example, response) from error
+        try:
+            reward = float(result)
         except Exception as error:
-            raise ValueError(f"the reward function raised {error!r} on {sample}") from error
+            raise _failure(f"returned {result!r:.200}", example, response) from error
         if not math.isfinite(reward):
-            raise ValueError(f"the reward function returned {reward} on {sample}")
+            raise _failure(f"returned {reward}", example, response)
         return reward
 
 
-class _Stuck(BaseException):
-    """Not an Exception, which reward functions often catch."""
+def _failure(what: str, example: Example, response: str) -> RewardError:
+    return RewardError(
+        f"the reward function {what} on {example.row.where}\n"
+        f"  prompt: {example.prompt!r}\n"
+        f"  response: {response!r}"
+    )
 
 
-@contextlib.contextmanager
-def _deadline(seconds: float) -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread():  # only that one gets signals
-        yield
-        return
-
-    def expire(*_: Any) -> None:
-        raise _Stuck
-
-    before = signal.signal(signal.SIGALRM, expire)
-    signal.setitimer(signal.ITIMER_REAL, seconds)
+def _load(name: str) -> tuple[ModuleType, Callable[..., float]]:
+    source, _, attribute = name.rpartition(":")
+    if not source:
+        raise SettingError(
+            f"reward.function={name} is not gsm8k, exact, file.py:name or module:name"
+        )
     try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, before)
+        module = _import(source)
+    except (Exception, SystemExit) as error:
+        raise SettingError(f"reward.function={name}: loading {source} raised {error!r}") from error
+    function: Any = getattr(module, attribute, None)
+    if not callable(function):
+        raise SettingError(f"reward.function={name}: {source} has no function {attribute}")
+    return module, function
 
 
-def _import_file(path: Path) -> Any:
-    """As a module that pickle can find, for a reward function that uses a process pool."""
-    spec: Any = importlib.util.spec_from_file_location("rlpack_reward", path)
-    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+def _import(source: str) -> ModuleType:
+    if not source.endswith(".py"):
+        _allow_imports_from(Path())
+        return importlib.import_module(source)
+    path = Path(source).expanduser().absolute()
+    _allow_imports_from(path.parent)
+    spec: Any = importlib.util.spec_from_file_location(FILE_MODULE_NAME, path)
+    module = importlib.util.module_from_spec(spec)
+    # Pickle must find the module, for a reward function that uses a process pool.
+    sys.modules[FILE_MODULE_NAME] = module
     spec.loader.exec_module(module)
     return module
 
 
-def _find(name: str) -> Callable[..., float]:
-    if name in (built_in := {"gsm8k": gsm8k, "exact": exact}):
-        return built_in[name]
-    source, _, attribute = name.rpartition(":")
-    if not source:
-        raise ValueError(f"reward.function={name} is not gsm8k, exact, file.py:name or module:name")
-    is_file = source.endswith(".py")
-    sys.path.append(str((Path(source).expanduser().parent if is_file else Path()).resolve()))
-    try:
-        names = vars(
-            _import_file(Path(source).expanduser()) if is_file else importlib.import_module(source)
-        )
-    except Exception as error:
-        raise ValueError(f"reward.function={name}: loading {source} raised {error!r}") from error
-    if not callable(names.get(attribute)):
-        raise ValueError(f"reward.function={name}: {source} has no function {attribute}")
-    return names[attribute]
+def _allow_imports_from(folder: Path) -> None:
+    entry = str(folder.resolve())
+    if entry not in sys.path:
+        sys.path.append(entry)

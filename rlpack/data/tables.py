@@ -1,72 +1,73 @@
-"""Rows of a JSONL, JSON, Parquet or CSV file, and their columns by name."""
+"""The rows of a JSONL, JSON, Parquet, CSV or TSV file.
 
-import csv
-import io
+Reading has two stages. `stored_rows` gives the values as the file stores them, and `read_rows`
+then removes what the program that saved the file added. Runs of format 1 are recognised by a
+digest of the first stage, so new cleaning belongs in the second.
+"""
+
 import json
+import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rlpack.data import delimited, parquet
+from rlpack.data.rows import Row
+from rlpack.errors import DataError
+
+__all__ = ["Row", "read_rows", "stored_rows"]
+
 MAX_BYTES = 8 * 2**30
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+DELIMITED_SUFFIXES = (".csv", ".tsv")
+PARQUET_SUFFIX = ".parquet"
+SUFFIXES = (*JSON_SUFFIXES, *DELIMITED_SUFFIXES, PARQUET_SUFFIX)
+NOT_JSON_SPACE = re.compile(r"[^ \t\n\r]")
 
 
-@dataclass(frozen=True)
-class Row:
-    values: dict[str, Any]
-    where: str
-    """The file, and the line or row in it."""
+def read_rows(path: str | Path, header_names: Sequence[str] = ()) -> list[Row]:
+    """Read a file's rows as their author meant them.
 
-    def get(self, column: str) -> Any:
-        """Whatever the case of the name. Dots reach into nested fields."""
-        value: Any = self.values
-        for name in [column] if column in value else column.split("."):
-            fields = value if isinstance(value, dict) else {}
-            value = fields.get(
-                name, next((v for k, v in fields.items() if _plain(k) == _plain(name)), None)
-            )
-        return value
+    Args:
+        path: The file. Its suffix names the format.
+        header_names: Names of which a CSV file's header should hold one. They tell the header
+            from a title above it.
 
+    Returns:
+        At least one row.
 
-def _plain(name: str) -> str:
-    return "_".join(name.lower().replace("-", " ").split())
-
-
-def find_column(rows: Sequence[Row], names: Sequence[str], setting: str) -> str | None:
-    """The first of `names` if the file has it, else the only one of the others that it has."""
-    found = [name for name in names if any(row.get(name) is not None for row in rows[:1000])]
-    if len(found) > 1 and found[0] != names[0]:
-        raise ValueError(
-            f"{rows[0].where}: columns {' and '.join(found)} both fit; choose one with {setting}"
-        )
-    return found[0] if found else None
-
-
-def read_rows(path: str | Path) -> list[Row]:
+    Raises:
+        DataError: The file is missing, empty, too large or malformed.
+    """
     path = Path(path).expanduser()
-    readers = {
-        ".jsonl": _json,
-        ".ndjson": _json,
-        ".json": _json,
-        ".csv": _csv,
-        ".tsv": _csv,
-        ".parquet": _parquet,
-    }
+    rows = stored_rows(path, header_names)
+    suffix = path.suffix.lower()
+    if suffix == PARQUET_SUFFIX:
+        return parquet.as_written(rows, path)
+    if suffix in DELIMITED_SUFFIXES:
+        return delimited.without_totals(rows)
+    return rows
+
+
+def stored_rows(path: str | Path, header_names: Sequence[str] = ()) -> list[Row]:
+    """Like `read_rows`, but nothing is cleaned."""
+    path = Path(path).expanduser()
+    suffix = path.suffix.lower()
     if not path.is_file():
-        raise ValueError(f"{path} is not a file")
-    if path.suffix.lower() not in readers:
-        raise ValueError(f"{path}: the name must end in one of {', '.join(readers)}")
+        raise DataError(f"{path} is not a file")
+    if suffix not in SUFFIXES:
+        raise DataError(f"{path}: the name must end in one of {', '.join(SUFFIXES)}")
     if path.stat().st_size > MAX_BYTES:
-        raise ValueError(f"{path} is past the limit of {MAX_BYTES // 2**30} GiB")
-    rows = []
-    for place, values in readers[path.suffix.lower()](path):
-        if not isinstance(values, dict):
-            raise ValueError(
-                f"{path}, {place}: expected an object with named fields, got {str(values)[:60]}"
-            )
-        rows.append(Row(values, f"{path}, {place}"))
+        raise DataError(f"{path} is past the limit of {MAX_BYTES // 2**30} GiB")
+
+    if suffix == PARQUET_SUFFIX:
+        rows = parquet.read(path)
+    elif suffix in DELIMITED_SUFFIXES:
+        rows = delimited.read(_text(path), path, header_names)
+    else:
+        rows = list(_json_rows(_text(path), path))
     if not rows:
-        raise ValueError(f"{path} has no rows")
+        raise DataError(f"{path} has no rows")
     return rows
 
 
@@ -75,63 +76,34 @@ def _text(path: Path) -> str:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
-        raise ValueError(
+        raise DataError(
             f"{path}, line {line}: not UTF-8 text ({error.reason}); save the file as UTF-8"
         ) from None
 
 
-def _json(path: Path) -> Iterator[tuple[str, Any]]:
-    """One array of objects, or objects one after another."""
-    text, decoder, at, line = _text(path), json.JSONDecoder(), 0, 1
-    while (start := json.decoder.WHITESPACE.match(text, at).end()) < len(text):  # type: ignore[attr-defined]
-        line += text.count("\n", at, start)
+def _json_rows(text: str, path: Path) -> Iterator[Row]:
+    """One array of objects, or objects one after another, whatever the suffix says."""
+    decoder = json.JSONDecoder()
+    end = 0
+    line = 1
+    while next_value := NOT_JSON_SPACE.search(text, end):
+        start = next_value.start()
+        line += text.count("\n", end, start)
         try:
-            value, at = decoder.raw_decode(text, start)
+            value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
-            raise ValueError(f"{path}, line {error.lineno}: not valid JSON ({error.msg})") from None
+            raise DataError(f"{path}, line {error.lineno}: not valid JSON ({error.msg})") from None
+        except (ValueError, RecursionError) as error:  # Python's limits on digits and on nesting
+            raise DataError(f"{path}, line {line}: cannot be read ({error})") from None
         if isinstance(value, list):
-            yield from ((f"row {number}", item) for number, item in enumerate(value, 1))
+            for number, item in enumerate(value, 1):
+                yield _json_row(item, f"{path}, row {number}")
         else:
-            yield f"line {line}", value
-        line += text.count("\n", start, at)
+            yield _json_row(value, f"{path}, line {line}")
+        line += text.count("\n", start, end)
 
 
-def _csv(path: Path) -> Iterator[tuple[str, Any]]:
-    text = _text(path)
-    delimiter = max(",;\t|", key=text.lstrip().partition("\n")[0].count)
-    csv.field_size_limit(2**31 - 1)
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
-    header: list[str] = []
-    try:
-        for cells in reader:
-            if not any(cell.strip() for cell in cells):
-                continue
-            if not header:
-                header = cells
-                if len({_plain(name) for name in cells if name.strip()}) < sum(
-                    bool(name.strip()) for name in cells
-                ):
-                    raise csv.Error("two columns have the same name")
-            elif cells == header:
-                raise csv.Error("the header is repeated")
-            elif any(cell.strip() for cell in cells[len(header) :]):
-                raise csv.Error(
-                    f"{len(cells)} cells under the header {header}; the header must be the first line"
-                )
-            else:
-                yield (
-                    f"line {reader.line_num}",
-                    dict(zip(header, map(str.strip, cells), strict=False)),
-                )
-    except csv.Error as error:
-        raise ValueError(f"{path}, line {reader.line_num}: {error}") from None
-
-
-def _parquet(path: Path) -> Iterator[tuple[str, Any]]:
-    import pyarrow.parquet
-
-    try:
-        rows = pyarrow.parquet.read_table(path).to_pylist()
-    except pyarrow.ArrowException as error:
-        raise ValueError(f"{path}: not a Parquet file ({error})") from None
-    yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
+def _json_row(value: Any, where: str) -> Row:
+    if not isinstance(value, dict):
+        raise DataError(f"{where}: expected an object with named fields, got {str(value)[:60]}")
+    return Row(value, where)

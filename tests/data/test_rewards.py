@@ -43,8 +43,8 @@ def test_a_users_reward_is_found_and_checked(tmp_path):
             ValueError, match=rf"(?s){message}.* a.csv, line 2.*response: '{response}'"
         ):
             reward(example(), response)
-    with pytest.raises(ValueError, match="line 2: the answer '3/4' is not a number"):
-        rewards.Reward("gsm8k").check([example(answer="3/4")])
+    with pytest.raises(ValueError, match="line 2: the answer 'Paris' is not a number"):
+        rewards.Reward("gsm8k").check([example(answer="Paris")])
 
 
 def test_a_reward_file_can_be_pickled_and_cannot_hang_the_run(tmp_path):
