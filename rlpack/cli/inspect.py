@@ -1,136 +1,18 @@
-"""`rlpack inspect`: what packing and sharing would save on a file of rollouts, with no model run."""
+"""`rlpack inspect`: what packing and sharing would save on a file of rollouts. No model is run."""
 
-import json
-import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from rlpack.actor import families
-from rlpack.data import prompts as data
-from rlpack.data.tables import Row, find_column, read_rows
-from rlpack.packing.arrays import Ints, boundaries, ranges
-from rlpack.packing.batch import Packing
-from rlpack.packing.cost import Cost
-from rlpack.packing.index_map import IndexMap
-from rlpack.packing.planner import Plan, plan
-from rlpack.packing.prefix import PrefixTree
+from rlpack.cli.picture import draw
+from rlpack.cli.rollouts import Sample, Transcript, read_rollouts
+from rlpack.cli.savings import ModelShape, Savings, count_savings
+from rlpack.cli.transcripts import split_into_words, tokenize
+from rlpack.errors import DataError
+from rlpack.packing.planner import Plan
 from rlpack.packing.spec import Spec
-
-PROMPTS = ("prompt_ids", *data.PROMPT_COLUMNS, "input", "prompts")
-RESPONSES = (
-    "response_ids",
-    "response",
-    "responses",
-    "completion",
-    "completions",
-    "completion_ids",
-    "output",
-)
-HEAD_SHARE = 0.18  # of a token's linear work, in Qwen3-1.7B
-COLOURS = {"padding": "#d4d4d4", "prompt": "#7fb2e5", "response": "#f2a65a", "shared": "#2f9e6e"}
-
-
-def _is_ids(value: Any) -> bool:
-    return isinstance(value, list) and set(map(type, value)) <= {int}
-
-
-def _cell(row: Row, name: str) -> Any:
-    """A list of ids is text in a CSV file."""
-    value = row.get(name)
-    return (
-        json.loads(value)
-        if isinstance(value, str) and re.fullmatch(r"\[(\d+(, ?\d+)*)?\]", value)
-        else value
-    )
-
-
-def _pairs(rows: Sequence[Row], prompt: str | None, response: str | None) -> list[tuple[Any, Any]]:
-    """Each sample's prompt and response, as text or as token ids."""
-    if not prompt and find_column(rows, ["input_ids"], ""):
-        return [_split_ids(row) for row in rows]
-    prompt = data.column(rows, prompt, PROMPTS, "--prompt-column", required=True) or ""
-    nested = [
-        f"{name}.solution" for name, value in rows[0].values.items() if isinstance(value, dict)
-    ]
-    columns = [name for name in nested if rows[0].get(name)]  # GSM8K's file of model solutions
-    if response or not columns or find_column(rows, RESPONSES, "--response-column"):
-        columns = [data.column(rows, response, RESPONSES, "--response-column", required=True) or ""]
-    pairs = []
-    for row in rows:
-        asked = _cell(row, prompt)
-        if not _is_ids(asked):
-            if isinstance(asked, list) and not isinstance(asked[0], dict):
-                raise ValueError(
-                    f"{row.where}: {prompt} is a list, so it must hold integer token ids or chat messages"
-                )
-            asked = data.read_prompt(row, prompt)
-        for value in (_cell(row, name) if _is_ids(asked) else row.get(name) for name in columns):
-            for answer in value if isinstance(value, list) and not _is_ids(value) else [value]:
-                if not (_is_ids(answer) if _is_ids(asked) else isinstance(answer, str)):
-                    raise ValueError(
-                        f"{row.where}: prompt and response must both be text, or both token ids"
-                    )
-                pairs.append((asked, answer))
-    return pairs
-
-
-def _split_ids(row: Row) -> tuple[list[int], list[int]]:
-    ids, mask, response = (
-        _cell(row, name) for name in ("input_ids", "attention_mask", "response_mask")
-    )
-    mask, response = mask or [1] * len(ids or ()), response or _cell(row, "loss_mask")
-    if not _is_ids(ids) or len(mask) != len(ids) or len(response or ()) > len(ids):
-        raise ValueError(
-            f"{row.where}: input_ids must be a list of integers, with masks that match it"
-        )
-    start = int(row.get("prompt_length") or 0)
-    if response:  # a shorter mask covers the end
-        start = len(ids) - len(response) + (response.index(1) if 1 in response else len(response))
-    prompt, rest = (
-        [i for i, real in zip(ids[at], mask[at], strict=True) if real]
-        for at in (slice(start), slice(start, None))
-    )
-    return prompt, rest
-
-
-def _tokenize(pairs: list[tuple[Any, Any]], folder: Path | None) -> list[tuple[Any, Any]]:
-    prompts, responses = (list(column) for column in zip(*pairs, strict=True))
-    if len({_is_ids(prompt) for prompt in prompts}) > 1:
-        raise ValueError("the file mixes text and token ids")
-    if _is_ids(prompts[0]):
-        return pairs
-    if folder:
-        from transformers import AutoTokenizer
-
-        tokenizer = AutoTokenizer.from_pretrained(folder)
-        ends = tokenizer(
-            [text + (tokenizer.eos_token or "") for text in responses], add_special_tokens=False
-        ).input_ids
-        return list(zip(data.tokenize(prompts, tokenizer), ends, strict=True))
-    known: dict[str, int] = {}
-
-    def pieces(text: data.Prompt) -> list[int]:
-        text = (
-            text
-            if isinstance(text, str)
-            else "\n".join(f"{m['role']}: {m['content']}" for m in text)
-        )
-        return [known.setdefault(piece, len(known)) for piece in re.findall(r"[A-Za-z]+|\S", text)]
-
-    return [(pieces(prompt), pieces(response)) for prompt, response in pairs]
-
-
-def _shape(folder: Path | None) -> tuple[Cost, float]:
-    """A layer's cost, and the head's work for a token in units of all the layers' linear work."""
-    if folder is None:
-        return Cost(), HEAD_SHARE / (1 - HEAD_SHARE)
-    hf = families.read_config(folder).get_text_config()
-    cost = Cost.from_config(hf)
-    linear = 2 * hf.num_attention_heads * families.head_dim(hf) / cost.attention
-    return cost, hf.vocab_size * hf.hidden_size / (linear * hf.num_hidden_layers)
 
 
 def inspect(
@@ -146,99 +28,89 @@ def inspect(
     cp: int = 1,
     picture: Path | None = None,
 ) -> str:
-    """The report. The file counts as one mini-batch."""
-    spec = Spec(recipe=recipe, tp=tp, cp=cp, sequence_parallel=True)
-    if not (pairs := _pairs(read_rows(rollouts), prompt_column, response_column)):
-        raise ValueError(f"{rollouts} holds no responses")
-    folder = families.model_folder(model, weights=False) if model else None
-    samples, (cost, head) = _tokenize(pairs, folder), _shape(folder)
-    tokens = np.concatenate([np.array(prompt + response, np.int64) for prompt, response in samples])
-    prompts, responses = np.array([[len(part) for part in sample] for sample in samples]).T
-    lengths = prompts + responses
-    if not lengths.any():
-        raise ValueError(f"{rollouts} holds no tokens")
-    max_tokens = Packing(spec=spec, max_tokens=max_tokens).budget(lengths)
-    packed, shared = (
-        plan(x, spec, max_tokens, dp, cost=cost)
-        for x in (lengths, PrefixTree.of(tokens, lengths, cost))
-    )
-    saving = (sum(packed.costs) + head * lengths.sum()) / (
-        sum(shared.costs) + head * responses.sum()
-    )
+    """Plan a file as one mini-batch, draw the micro-batches, and return the report.
 
+    Args:
+        rollouts: A file of text or token ids, in any format that training reads.
+        model: A name or folder, for its tokenizer and shape. No weights are loaded.
+        prompt_column: By default, one with a usual name.
+        response_column: By default, one with a usual name.
+        max_tokens: The rows of a micro-batch. By default, the actor's.
+        recipe: The FP8 recipe to align to.
+        dp: The number of data-parallel ranks.
+        tp: The number of tensor-parallel ranks, with sequence parallelism.
+        cp: The number of context-parallel ranks.
+        picture: Where to draw. By default, `NAME-packing.png` in the working folder.
+
+    Raises:
+        DataError: The file is malformed, or holds no tokens.
+    """
+    spec = Spec(recipe=recipe, tp=tp, cp=cp, sequence_parallel=True)
+    stored = read_rollouts(rollouts, prompt_column, response_column)
+    folder = families.model_folder(model, weights=False) if model else None
+    shape = ModelShape.of(folder) if folder else ModelShape()
+
+    transcripts = [rollout for rollout in stored if isinstance(rollout, Transcript)]
+    samples = [rollout for rollout in stored if isinstance(rollout, Sample)]
+    if transcripts:
+        samples = _to_samples(transcripts, folder)
+    if not any(len(sample.tokens) for sample in samples):
+        raise DataError(f"{rollouts} holds no tokens")
+
+    savings = count_savings(samples, shape, spec, max_tokens, dp)
     picture = picture or Path(f"{rollouts.stem}-packing.png")
-    _draw(picture, tokens, lengths, prompts, shared, spec, cost)
-    padded = len(lengths) * int(lengths.max())
-    lines = [
-        f"{len(lengths):,} samples: prompts of {prompts.mean():,.0f} and responses of {responses.mean():,.0f} tokens"
-        f" on average, the longest sample {lengths.max():,}",
-        f"\n{'':8}{'rows':>14}{'padding':>10}{'micro-batches':>15}{'slowest rank':>14}",
-        f"{'padded':8}{padded:14,}{1 - lengths.sum() / padded:10.1%}",
-        *(
-            f"{name:8}{np.sum(made.rows):14,}{made.padding:10.1%}{np.size(made.rows):15,}{made.imbalance - 1:+14.1%}"
-            for name, made in (("packed", packed), ("shared", shared))
-        ),
-        f"\nExpected speed-up over packing with full logits: {saving:.1f}x, counting operations only",
-        f"Picture: {picture}",
-    ]
+    draw(picture, samples, savings.shared, spec, shape.cost)
+
+    lines = [*_report(samples, savings), f"Picture: {picture}"]
     if not model:
-        words = "" if _is_ids(pairs[0][0]) else "words and digits stand in for tokens, and "
+        words = "words and digits stand in for tokens, and " if transcripts else ""
         lines.append(f"Without --model, {words}the model has Qwen3-1.7B's shape.")
     return "\n".join(lines)
 
 
-def _draw(
-    path: Path, tokens: Ints, lengths: Ints, prompts: Ints, made: Plan, spec: Spec, cost: Cost
-) -> None:
-    """The samples of the first micro-batch as they come, above the micro-batches as rlpack stores them."""
-    from matplotlib.colors import ListedColormap
-    from matplotlib.figure import Figure
-    from matplotlib.patches import Patch
+def _to_samples(transcripts: Sequence[Transcript], folder: Path | None) -> list[Sample]:
+    if folder is None:
+        return split_into_words(transcripts)
+    from transformers import AutoTokenizer  # takes seconds to import
 
-    starts, stored = boundaries(lengths), []
-    batches = [batch for turn in zip(*made.ranks, strict=True) for batch in turn][:12]
-    for batch in batches:
-        index = IndexMap.shared(
-            PrefixTree.of(tokens[ranges(starts[batch], lengths[batch])], lengths[batch], cost), spec
-        )
-        kinds = np.zeros(index.total)
-        kinds[index.rows] = 1 + (index.positions >= prompts[batch].repeat(lengths[batch]))
-        stored.append(np.where(np.bincount(index.rows, minlength=index.total) > 1, 3, kinds))
-    first = batches[0][:200] or [0]
-    place = np.arange(lengths[first].max(initial=1))
-    padded = (place < lengths[first, None]) * (1 + (place >= prompts[first, None]))
-    width = max(map(len, stored))
-    packed = np.array(
-        [np.pad(row, (0, width - len(row)), constant_values=np.nan) for row in stored]
-    )
+    return tokenize(transcripts, AutoTokenizer.from_pretrained(folder))
 
-    figure = Figure(figsize=(10, 4.6), layout="constrained")
-    titles = (
-        "Padded: the samples of micro-batch 0",
-        f"Packed and shared: {len(stored)} of {np.size(made.rows)} micro-batches",
-    )
-    for axes, image, title, label in zip(
-        figure.subplots(2), (padded, packed), titles, ("sample", "micro-batch"), strict=True
-    ):
-        axes.imshow(
-            image,
-            ListedColormap([*COLOURS.values()]),
-            aspect="auto",
-            interpolation="nearest",
-            vmin=0,
-            vmax=3,
+
+def _report(samples: Sequence[Sample], savings: Savings) -> list[str]:
+    lengths = np.array([len(sample.tokens) for sample in samples])
+    responses = np.array([sample.trained.sum() for sample in samples])
+    prompts = np.array([_prompt_length(sample) for sample in samples])
+    untrained_turns = lengths - prompts - responses
+    padded_rows = len(samples) * int(lengths.max())
+
+    lines = [
+        f"{len(samples):,} samples: prompts of {prompts.mean():,.0f} and responses of "
+        f"{responses.mean():,.0f} tokens on average, the longest sample {lengths.max():,}"
+    ]
+    if untrained_turns.any():
+        lines.append(
+            f"Another {untrained_turns.mean():,.0f} tokens on average, such as tool output, "
+            "are not trained on"
         )
-        axes.hlines(
-            np.arange(len(image)) + 0.5,
-            -0.5,
-            image.shape[1] - 0.5,
-            "white",
-            linewidth=min(20 / len(image), 3),
-        )
-        axes.set(title=title, ylabel=label, xlabel="tokens")
-        axes.yaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
-    figure.legend(
-        handles=[Patch(color=c, label=name) for name, c in COLOURS.items()],
-        loc="outside right upper",
-    )
-    figure.savefig(path, dpi=110)
+    return [
+        *lines,
+        "",
+        f"{'':8}{'rows':>14}{'padding':>10}{'micro-batches':>15}{'slowest rank':>14}",
+        f"{'padded':8}{padded_rows:14,}{1 - lengths.sum() / padded_rows:10.1%}",
+        _table_line("packed", savings.packed),
+        _table_line("shared", savings.shared),
+        "",
+        f"Expected speed-up over packing with full logits: {savings.speed_up:.1f}x, "
+        "counting operations only",
+    ]
+
+
+def _prompt_length(sample: Sample) -> int:
+    """The tokens before the first that is trained on."""
+    return int(sample.trained.argmax()) if sample.trained.any() else len(sample.tokens)
+
+
+def _table_line(name: str, plan: Plan) -> str:
+    rows = np.sum(plan.rows)
+    micro_batches = np.size(plan.rows)
+    return f"{name:8}{rows:14,}{plan.padding:10.1%}{micro_batches:15,}{plan.imbalance - 1:+14.1%}"
