@@ -43,6 +43,10 @@ class Trait(Enum):
     CAPPED_ATTENTION = "soft-capped attention", Part.ATTENTION
     ATTENTION_DROPOUT = "attention dropout", Part.ATTENTION
     OTHER_POSITIONS = "positions that rlpack does not implement", Part.ATTENTION
+    ROW_POSITIONS = "a layer that reads a token's position from its row", Part.ATTENTION
+    MIXED_TOKENS = "tokens that affect each other outside attention", Part.ATTENTION
+    OTHER_ADAPTER = "an adapter that does not treat each token by itself", Part.ATTENTION
+    ROUTER_LOSS = "a router loss that rlpack would leave out", Part.ATTENTION
 
     # Under these, two copies of a token are not the same computation.
     DROPOUT = "dropout", Part.SHARING

@@ -1,0 +1,6 @@
+"""Packed, prefix-shared log-probs for a Hugging Face causal LM, with no Megatron."""
+
+from rlpack.integrations.transformers.checking import check
+from rlpack.integrations.transformers.scoring import log_probs
+
+__all__ = ["check", "log_probs"]

@@ -1,0 +1,145 @@
+"""Decide, once for each model, whether rlpack is exact on it."""
+
+import logging
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from rlpack.errors import UnsupportedError
+from rlpack.integrations.transformers.backend import follow_masks
+from rlpack.integrations.transformers.probe import Probe
+from rlpack.models.sharing import Obstacle, Part, Support, Trait
+from rlpack.models.transformers_traits import adapter_configs, noise_settings, read_support
+from rlpack.packing.cost import Cost
+from rlpack.packing.spec import Spec
+
+logger = logging.getLogger(__name__)
+
+NEEDED = Part.HEAD | Part.ATTENTION
+
+
+@dataclass(frozen=True)
+class Accepted:
+    """What each call needs to know of a model that passed. It does not keep the model alive."""
+
+    fingerprint: tuple[Any, ...]
+    configs: list[Any]
+    """Every config that a layer may read its attention backend from."""
+    cost: Cost
+    noise: list[tuple[weakref.ref[nn.Module], str | None]]
+    """The layers that may be random in training, and the attribute with the rate of each."""
+
+    def dropout(self, *, active_only: bool) -> Obstacle | None:
+        """The first layer with a rate above 0. With `active_only`, it must be in training mode."""
+        for reference, name in self.noise:
+            layer = reference()
+            if layer is None or (active_only and not layer.training):
+                continue
+            if name is None:
+                return Obstacle(Trait.DROPOUT, f"{type(layer).__module__} samples for each token")
+            rate = getattr(layer, name)
+            # Adapters keep one rate for each adapter name.
+            rates = rate.values() if isinstance(rate, dict) else [rate]
+            if any(rates):
+                return Obstacle(Trait.DROPOUT, f"{type(layer).__name__}.{name} is {rate}")
+        return None
+
+
+_accepted: weakref.WeakKeyDictionary[nn.Module, Accepted] = weakref.WeakKeyDictionary()
+
+
+def check(model: nn.Module, *, spec: Spec = Spec(recipe="none")) -> None:
+    """Refuse a model that `log_probs` would get wrong, before training starts.
+
+    The first `log_probs` call does the same. The answer depends on no batch, nor on whether the
+    model is in training mode. It takes two forward passes of a few tokens, so every rank of a
+    sharded model must call it. Weights, gradients and random generators stay as they were.
+
+    Args:
+        model: A transformers causal LM, or a PEFT, DDP or FSDP wrapper around one.
+        spec: The one that `log_probs` will be given. Its recipe matters to FP8 layers.
+
+    Raises:
+        UnsupportedError: It names the model and what rlpack cannot do for it.
+    """
+    lm = language_model(model)
+    accept(model, lm, spec, lm.device)
+
+
+def language_model(model: nn.Module) -> Any:
+    """The outermost `PreTrainedModel` in `model`.
+
+    Raises:
+        UnsupportedError: There is none.
+    """
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            return module
+    raise UnsupportedError(
+        f"{type(model).__name__} is not, and does not wrap, a transformers causal LM"
+    )
+
+
+def accept(model: nn.Module, lm: Any, spec: Spec, device: torch.device) -> Accepted:
+    """Check `model`, which is or wraps `lm` and takes its input on `device`.
+
+    Raises:
+        UnsupportedError: rlpack would get the model wrong.
+    """
+    if isinstance(model, DistributedDataParallel):
+        # Beneath it, the probe needs no other rank.
+        model = model.module
+    read_support(model, lm).require(NEEDED)
+
+    fingerprint = _fingerprint(model, lm)
+    accepted = _accepted.get(model)
+    if accepted is not None and accepted.fingerprint == fingerprint:
+        return accepted
+
+    configs = _configs(lm)
+    probe = Probe(model, lm, configs, spec.recipe)
+    probe.run(device)
+    Support(type(lm).__name__, tuple(probe.obstacles)).require(NEEDED)
+    for layer in probe.attention_layers:
+        follow_masks(layer)
+
+    noise = [(weakref.ref(layer), name) for layer, name in noise_settings(lm)]
+    accepted = Accepted(fingerprint, configs, _cost(lm), noise)
+    dropout = accepted.dropout(active_only=False)
+    if dropout is not None:
+        logger.warning(
+            "rlpack: %s has %s, so it shares no prefixes in training mode",
+            type(lm).__name__,
+            dropout,
+        )
+    _accepted[model] = accepted
+    return accepted
+
+
+def _fingerprint(model: nn.Module, lm: Any) -> tuple[Any, ...]:
+    """Changes when the model gets another head or adapter, and must be probed again."""
+    head = lm.get_output_embeddings()
+    adapters = [id(config) for config in adapter_configs(model, lm)]
+    return id(head), "forward" in vars(head), tuple(head._forward_hooks), *adapters
+
+
+def _configs(lm: nn.Module) -> list[Any]:
+    configs = {}
+    for module in lm.modules():
+        config = vars(module).get("config")
+        if isinstance(config, PreTrainedConfig):
+            configs[id(config)] = config
+    return list(configs.values())
+
+
+def _cost(lm: Any) -> Cost:
+    try:
+        return Cost.from_config(lm.config.get_text_config(decoder=True))
+    except (AttributeError, TypeError, RuntimeError):
+        # The layers differ in shape. A cost only decides which prefixes are worth sharing.
+        return Cost()

@@ -1,0 +1,81 @@
+"""A transformers layer's attention over one packed batch."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from rlpack.integrations.transformers.backend import Mask
+from rlpack.ops.attention import attention
+from rlpack.ops.runs import Runs
+from rlpack.ops.window import Window, window_attention
+from rlpack.packing.arrays import Ints
+from rlpack.packing.packed import Packed
+
+
+class PackedAttention:
+    """Gives each layer the fast kernels, unless its window cuts a sample or it has dropout."""
+
+    def __init__(self, packed: Packed) -> None:
+        self.packed = packed
+        self.runs = Runs.of(packed.index)
+        self.longest = int(packed.index.lengths.max(initial=0))
+        # Keyed by a mask's rule. The mask itself refers to this object, and a cycle would keep
+        # device memory until the next garbage collection.
+        self.windows: dict[tuple[Any, torch.device], Window] = {}
+
+    def __call__(
+        self,
+        module: nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Mask,
+        scaling: float | None = None,
+        dropout: float = 0.0,
+        **options: Any,
+    ) -> Tensor:
+        """[rows, heads, d] from [rows, heads or kv_heads, d]."""
+        if scaling is None:
+            scaling = query.shape[-1] ** -0.5
+        # Latent attention has values of another width than its keys. The kernels take one width.
+        value_width = value.shape[-1]
+        width = max(key.shape[-1], value_width)
+        query, key, value = (_widened(x, width) for x in (query, key, value))
+
+        if dropout or self._cuts_samples(mask):
+            window = self._window(mask, query.device)
+            out = window_attention(query, key, value, window, scaling, dropout)
+        else:
+            out = attention(query, key, value, self.runs, scaling)
+        return out if width == value_width else out[..., :value_width].contiguous()
+
+    def _cuts_samples(self, mask: Mask) -> bool:
+        return mask.size is not None and mask.size < self.longest
+
+    def _window(self, mask: Mask, device: torch.device) -> Window:
+        if (mask.sees, device) not in self.windows:
+            positions = self.packed.position_ids[0].cpu().numpy()
+            earliest = self._earliest(mask, positions)
+            self.windows[mask.sees, device] = Window.of(self.runs, positions, earliest, device)
+        return self.windows[mask.sees, device]
+
+    def _earliest(self, mask: Mask, positions: Ints) -> Ints:
+        """The first position that each row sees."""
+        if mask.size is None or not self._cuts_samples(mask):
+            return np.zeros_like(positions)
+        # Position `size` sees the one before it in a sliding window, but opens a new chunk.
+        batch, head, query, key = torch.tensor(
+            [0, 0, mask.size, mask.size - 1], device=self.packed.device
+        )
+        if mask.sees(batch, head, query, key):
+            return positions - (mask.size - 1)
+        return positions - positions % mask.size
+
+
+def _widened(x: Tensor, width: int) -> Tensor:
+    if x.shape[-1] < width:
+        x = pad(x, (0, width - x.shape[-1]))
+    return x.contiguous()

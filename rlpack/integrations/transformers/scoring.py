@@ -1,0 +1,114 @@
+"""Log-probs from one packed call of a transformers model.
+
+The model is called as a whole, once, so DDP and FSDP see an ordinary forward pass. For the length
+of that call its attention backend and its LM head are rlpack's.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rlpack.errors import InputError
+from rlpack.integrations.transformers.backend import attending
+from rlpack.integrations.transformers.checking import accept, language_model
+from rlpack.integrations.transformers.packed_attention import PackedAttention
+from rlpack.ops.chunks import ChunkTable
+from rlpack.ops.head import Head, LogProbs
+from rlpack.ops.patching import replaced
+from rlpack.ops.scoring import Scores, score_tokens, spread
+from rlpack.packing.batch import Request, check_ids
+from rlpack.packing.packed import preprocess_thd
+from rlpack.packing.spec import Spec
+
+
+def log_probs(
+    model: nn.Module,
+    input_ids: Tensor,
+    attention_mask: Tensor | None = None,
+    response_mask: Tensor | None = None,
+    *,
+    temperature: float | Tensor = 1.0,
+    share_prefix: bool = True,
+    spec: Spec = Spec(recipe="none"),
+    chunks: ChunkTable | None = None,
+) -> LogProbs:
+    """Score a batch as one packed micro-batch.
+
+    Args:
+        model: A transformers causal LM, or a PEFT, DDP or FSDP wrapper around one.
+        input_ids: [B, S], or jagged.
+        attention_mask: [B, S], 1 on real tokens. None if there is no padding.
+        response_mask: Like `input_ids`, 1 on the tokens to score. None scores all but the first.
+        temperature: Divides the logits. A number, or one for each token like `input_ids`.
+        share_prefix: Whether to compute common prefixes once. Active dropout turns it off.
+        spec: What the packed row is aligned to.
+        chunks: How many tokens the head scores at a time.
+
+    Returns:
+        Log-probs and entropy in fp32, each like `input_ids` and differentiable. Entry t is for
+        token t given those before it, and 0 outside `response_mask`.
+
+    Raises:
+        UnsupportedError: rlpack would get this model wrong. See `check`.
+        InputError: An argument has the wrong shape or value.
+    """
+    if spec.cp != 1:
+        raise InputError(f"a transformers model has no context parallelism, but cp is {spec.cp}")
+    lm = language_model(model)
+    accepted = accept(model, lm, spec, input_ids.device)
+    head = lm.get_output_embeddings()
+
+    share = share_prefix and accepted.dropout(active_only=True) is None
+    packed = preprocess_thd(
+        input_ids, attention_mask, spec, share_prefix=accepted.cost if share else False
+    )
+    request = Request.of(packed.ragged, response_mask, temperature)
+    token_ids = packed.token_ids.cpu().numpy()
+    check_ids(token_ids, lm.config.get_text_config(decoder=True).vocab_size)
+    # Some models read tokens that they cannot write.
+    check_ids(token_ids[request.wanted], head.out_features)
+
+    has_own_forward = "forward" in vars(head)
+    scored: list[Scores] = []
+
+    @torch.compiler.disable  # a compiled model must not trace the NumPy in it
+    def score(hidden: Tensor) -> Tensor:
+        dtype = _head_dtype(lm, head.weight, has_own_forward)
+        scores = score_tokens(
+            hidden[0].to(dtype), head.weight.to(dtype), packed, request, Head(chunks=chunks)
+        )
+        scored.append(scores)
+        # Shaped as logits are. Not a view, on which FSDP warns that its hook may be lost.
+        return scores.values.reshape(1, -1, 1).clone()
+
+    with attending(accepted.configs, PackedAttention(packed)), replaced(head, "forward", score):
+        passed = model(
+            input_ids=packed.input_ids.long(),
+            position_ids=packed.position_ids,
+            # Without a mask, transformers would search the positions for samples by itself.
+            attention_mask=torch.ones_like(packed.input_ids, dtype=torch.bool),
+            use_cache=False,
+            return_dict=True,
+        ).logits
+
+    # A wrapper may have rounded its output, yet its hooks must see the gradient. So the values
+    # come straight from the head, and the gradient goes through the wrappers.
+    scores = scored[0]
+    passed = passed.reshape(scores.values.shape)
+    values = scores.values.detach() + (passed - passed.detach())
+    token_log_probs, entropy = spread(scores.tokens, values, len(request.wanted)).unbind()
+    return LogProbs(packed.ragged.restore(token_log_probs), packed.ragged.restore(entropy))
+
+
+def _head_dtype(lm: Any, weight: Tensor, has_own_forward: bool) -> torch.dtype:
+    """Autocast's dtype, unless the head was made fp32 on purpose."""
+    device_type = weight.device.type
+    if not torch.is_autocast_enabled(device_type):
+        return weight.dtype
+    if weight.dtype == torch.float32:
+        # The purpose shows in a narrower body, or in a `forward` that casts, as TRL installs.
+        narrower_body = any(parameter.itemsize < weight.itemsize for parameter in lm.parameters())
+        if narrower_body or has_own_forward:
+            return weight.dtype
+    return torch.get_autocast_dtype(device_type)
