@@ -2,6 +2,8 @@
 
 import contextlib
 import multiprocessing
+import os
+import signal
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -10,7 +12,7 @@ import pytest
 
 PEERS = Path(__file__).parents[2] / ".peers"
 ISOLATED = PEERS / "isolated"
-TIMEOUT_SECONDS = 600
+TIMEOUT_SECONDS = 90
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="Triton is built for Linux only")
 
@@ -22,9 +24,14 @@ def second_python(prepare, *arguments):
     The process serves every call, since its imports take longer than most checks.
     """
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        pid = process.submit(os.getpid).result()
 
         def call(function, *args, **kwargs):
-            return process.submit(function, *args, **kwargs).result(TIMEOUT_SECONDS)
+            try:
+                return process.submit(function, *args, **kwargs).result(TIMEOUT_SECONDS)
+            except TimeoutError:
+                os.kill(pid, signal.SIGKILL)  # or every later call would wait as long
+                raise
 
         call(prepare, *arguments)
         yield call
