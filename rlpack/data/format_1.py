@@ -14,6 +14,7 @@ from typing import Any
 import jinja2
 import numpy as np
 
+from rlpack.data.clock import stopped_clock
 from rlpack.data.examples import ANSWER_COLUMNS, PROMPT_COLUMNS, Example, split_holdout
 from rlpack.data.messages import Prompt
 from rlpack.data.rows import Row, find_column, require_column
@@ -117,7 +118,7 @@ def _encode(example: Example, tokenizer: Any, now: datetime) -> list[int]:
             as_messages(example),
             add_generation_prompt=True,
             return_dict=False,
-            strftime_now=now.strftime,
+            **stopped_clock(tokenizer, now),
         )
     if not isinstance(example.prompt, str):
         raise DataError(f"{example.row.where}: chat messages need a chat template")

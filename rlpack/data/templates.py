@@ -9,6 +9,7 @@ from typing import Any
 
 import jinja2
 
+from rlpack.data.clock import stopped_clock
 from rlpack.data.examples import Example
 from rlpack.data.messages import Message
 from rlpack.errors import DataError
@@ -60,8 +61,7 @@ class Template:
         """
         if not self.tokenizer.chat_template:
             return [self._encode_plain(example) for example in examples]
-        texts = [self._prompt_text(example) for example in examples]
-        return self.tokenizer(texts, add_special_tokens=False).input_ids
+        return [self._encode_chat(example) for example in examples]
 
     def render(self, example: Example, messages: list[Message], *, open_reply: bool) -> str:
         """Apply the template to messages, with the example's system prompt and tools.
@@ -74,24 +74,32 @@ class Template:
         Raises:
             DataError: The template refuses the messages, or there is no template.
         """
+        return self._apply_for(example, messages, open_reply, tokenize=False)
+
+    def _apply_for(
+        self, example: Example, messages: list[Message], open_reply: bool, tokenize: bool
+    ) -> Any:
         if not self.tokenizer.chat_template:
             raise _needs_template(example)
         if example.system and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": example.system}, *messages]
         try:
-            return self._apply(messages, example.tools, open_reply)
+            return self._apply(messages, example.tools, open_reply, tokenize)
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise DataError(
                 f"{example.row.where}: the model's chat template refuses this prompt: {error}"
             ) from error
 
-    def _apply(self, messages: list[Message], tools: Any, open_reply: bool) -> str:
+    def _apply(
+        self, messages: list[Message], tools: Any, open_reply: bool, tokenize: bool = False
+    ) -> Any:
         return self.tokenizer.apply_chat_template(
             messages,
             tools=tools,
             add_generation_prompt=open_reply,
-            tokenize=False,
-            strftime_now=self.now.strftime,  # a variable hides transformers' global of that name
+            tokenize=tokenize,
+            return_dict=False,
+            **stopped_clock(self.tokenizer, self.now, tools),
         )
 
     def _encode_plain(self, example: Example) -> list[int]:
@@ -103,13 +111,14 @@ class Template:
             return ids[1:]
         return ids
 
-    def _prompt_text(self, example: Example) -> str:
+    def _encode_chat(self, example: Example) -> list[int]:
         messages = as_messages(example)
         first = messages[0]
         is_one_turn = len(messages) == 1 and first["role"] == "user"
         if is_one_turn and self._frame.surrounds(first["content"]):
-            return self._complete(first["content"], example.row.where)
-        return self.render(example, messages, open_reply=True)
+            text = self._complete(first["content"], example.row.where)
+            return self.tokenizer(text, add_special_tokens=False).input_ids
+        return self._apply_for(example, messages, open_reply=True, tokenize=True)
 
     @functools.cached_property
     def _frame(self) -> _Frame:
