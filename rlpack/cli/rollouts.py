@@ -243,10 +243,7 @@ def _unspell(value: Any, row: Row, column: str) -> Any:
 def _ids(value: Any, row: Row, column: str) -> np.ndarray:
     ids = _unspell(value, row, column)
     if not isinstance(ids, list):
-        raise DataError(
-            f"{row.where}: prompt and response must both be text, or both token ids; "
-            f"{column} holds {value!r:.60}"
-        )
+        raise DataError(f"{row.where}: {column} must hold token ids, got {value!r:.60}")
     if not set(map(type, ids)) <= {int} or max(map(abs, ids), default=0) > MAX_TOKEN_ID:
         raise DataError(
             f"{row.where}: {column} is a list, so it must hold integer token ids or chat messages"

@@ -15,7 +15,13 @@ MINUS_SIGNS = re.compile(r"[\u2212\ufe63\uff0d]|(?<![\w)])\u2013(?=\\?[$\d])")
 THOUSANDS_SEPARATOR = re.compile(
     r"(?<=\d)(?:\\[,;: ]|\{,\}|,\\!\s?|[~\u00a0\u2009\u202f])(?=\d{3}(?!\d))"
 )
-DECORATION = re.compile(r"\\?[$€£¥₹]|\\[()\[\]]|^\*+|(?<![\d)])\*\*|\*\*(?![\d(])")
+SCALE_EXPONENTS = {"thousand": "e3", "million": "e6", "billion": "e9"}
+SCALE_WORD = re.compile(r"(?<=\d) ?(?P<text>\\text\{ ?)?(?P<word>thousand|million|billion)\b")
+SPECIAL_TOKEN = re.compile(r"<\|\w+\|>")
+DECORATION = re.compile(
+    r"^(?:\\approx|≈)|\\?[$€£¥₹]|\\[()\[\]]"  # "about", currency signs, and a formula's ends
+    r"|^\*+|(?<![\d)])\*\*|\*\*(?![\d(])"  # Markdown's emphasis, but not a power
+)
 LATEX_SPACE = re.compile(r"(?<!\\)\\(?:[,;:! ]|q?quad\b)")
 TEXT_COMMAND = re.compile(r"\\(?:text(?:bf|it|rm)?|math(?:bf|rm)|mbox)\s*\{([^{}]*)\}")
 
@@ -23,7 +29,9 @@ BRACE = re.compile(r"(?P<box>\\(?:boxed|fbox) ?\{)|\\.|[{}]")
 # Before a number, but not before the number of a Markdown heading, as in "#### 2. Result".
 HASHES = re.compile(r"####[\s*]*+(?=[-+$€£\\(.]{0,5}(?:\d|[dt]?frac|sqrt))(?!\d++[.)] +\**[A-Z])")
 PROSE_BEGINS = re.compile(
-    r"\n|[.,;:!?](?=\s+\D)|\s\(|<[/|]|\s(?!(?:or|and)\s+-?\d|pi\b|sqrt\b)[^\W\d_]{2}"
+    r"""\n | [.!?](?=\s|\Z) | [,;:](?=\s+\D) | \s[(\#] | <[/|]
+    | [\s/](?!(?:or|and)\s+-?\d|pi\b|sqrt\b)(?:a\s)?[^\W\d_]{2}""",
+    re.VERBOSE,
 )
 FORMULA = re.compile(
     r"\$\$[^$]+\$\$|\\\[.+?\\\]|\\\(.+?\\\)"
@@ -34,10 +42,10 @@ FORMULA = re.compile(
 # A number with all that is joined to it, so that no part of 3/4 or 2^{10} is taken for the whole.
 TERM = re.compile(
     r"""(?:(?<![\w)])-)?
-    (?: \d | [√π] | \^-? | \\[a-zA-Z]+
-      | \{(?:[^{}]|\{[^{}]*+\})*+\}
+    (?: \d | [√π²³¹⁰⁴-⁹¼-¾⅐-⅞] | \^-? | \\(?!n\b)[a-zA-Z]+
+      | (?<=[\w^}])\{(?:[^{}]|\{[^{}]*+\})*+\}
       | (?<![a-zA-Z.])\.(?=\d)
-      | (?<=[\d}])[,/](?=\d)
+      | (?<=[\d}])(?:[,/:]|[ ]/[ ])(?=\d)
       | (?<=\d)[eE][-+]?(?=\d)
       | (?<=\d)(?<!\d{4})[ ](?=\d{3}(?!\d))
     )++""",
@@ -54,7 +62,7 @@ NUMBER_AMID_WORDS = re.compile(
 
 def final_answer(response: str) -> str | None:
     """Return the last box or what follows the last `####`, or else the last number or formula."""
-    text = _standard_signs(response)
+    text = _standard_notation(SPECIAL_TOKEN.sub("\n", response))
     marked = [found for found in (_last_box(text), _after_hashes(text)) if found]
     answer = max(marked)[1] if marked else _last_maths(text)
     if answer is None or len(answer) > MAX_ANSWER_CHARACTERS:
@@ -64,7 +72,7 @@ def final_answer(response: str) -> str | None:
 
 def reference_answer(answer: Any) -> str:
     """Return all that follows the last `####` or `A:` of a worked solution, or its last box."""
-    text = _standard_signs(str(answer))
+    text = _standard_notation(str(answer))
     text = re.split(r"####|\nA:", text)[-1]
     box = _last_box(text)
     return _bare(box[1] if box else text)
@@ -77,8 +85,12 @@ def plain_number(answer: str) -> Decimal | None:
     return Decimal(answer.replace(",", "").replace(" ", ""))
 
 
-def _standard_signs(text: str) -> str:
+def _standard_notation(text: str) -> str:
     text = MINUS_SIGNS.sub("-", text)
+    # As an exponent, since "2 million" would otherwise be 2 of a unit.
+    text = SCALE_WORD.sub(
+        lambda scale: SCALE_EXPONENTS[scale["word"]] + (scale["text"] or ""), text
+    )
     return THOUSANDS_SEPARATOR.sub(",", text)
 
 
@@ -125,7 +137,7 @@ def _after_hashes(text: str) -> tuple[int, str] | None:
         maths = rest[: prose.start()]
         if maths.count("{") == maths.count("}"):  # not the words inside \text{...}
             return start, maths.rstrip(",;:")
-    return start, rest.removesuffix("!")
+    return start, rest
 
 
 def _last_maths(text: str) -> str | None:
@@ -139,7 +151,7 @@ def _last_maths(text: str) -> str | None:
     window = text[start : last_digit + reach]
     for formula in FORMULA.finditer(window):
         if formula.start() <= last_digit - start < formula.end():
-            result = formula[0].rpartition("=")[2].rpartition(r"\approx")[2]
+            result = re.split(r"=|\\approx", formula[0])[-1]
             return result.partition(r"\end{align")[0]
     terms = TERM.findall(DECORATION.sub("", window))
     return next((term for term in reversed(terms) if re.search(r"\d", term)), None)

@@ -92,12 +92,15 @@ def _check_row(cells: list[str], header: list[str], where: str) -> None:
 
 
 def without_totals(rows: list[Row]) -> list[Row]:
-    """Leave out the rows of totals that end a sheet, and report each."""
+    """Leave out the rows of totals that end a sheet, and report each, and any note."""
     end = len(rows)
     while end > 1 and _is_total(rows[end - 1]):
         end -= 1
     for row in rows[end:]:
         log.warning(f"{row.where} is a row of totals, and is left out")
+    last = rows[end - 1]
+    if len(last.values) == 1 < len(rows[0].values):
+        log.warning(f"{last.where} has only one cell; remove it if it is a note, not a prompt")
     return rows[:end]
 
 

@@ -13,7 +13,8 @@ from rlpack.errors import DataError
 WHOLE_NUMBER_WITH_ZEROS = re.compile(r"(-?\d+)\.0+")
 MATHS_SIGN = re.compile(r"[\d\\+^=<>π∞]|\b[a-z] ?[-/] ?[a-z]\b|^-?[a-z]$")
 SEVERAL_WORDS = re.compile(r"(?<![\\\w])[^\W\d_]{3,} [^\W\d_]{2,}")
-ERROR_CELL = re.compile(r"#[A-Z/0]+[!?]?")  # a spreadsheet's #DIV/0! or #N/A
+ERROR_CELL = re.compile(r"#[A-Z/0]+[!?]?|n/a")  # such as a spreadsheet's #DIV/0!
+ACCOUNTANTS_NEGATIVE = re.compile(r"\(\d[\d.]*\)|\([1-9]\d{0,2}(,\d{3})+\.\d+\)|\d[\d.,]*-")
 DATE = re.compile(r"\d{4}-\d\d-\d\d.*|\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?-[A-Z][a-z]{2}(-\d+)?")
 THOUSANDS_OR_DECIMALS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 DECIMAL_COMMA = re.compile(r"[-+]?\d[\d. ]*,\d+(?:[eE][-+]?\d+| ?%)?")
@@ -78,6 +79,11 @@ def check_is_maths(example: Example) -> None:
         )
     if not isinstance(example.answer, str):
         return
+    if ACCOUNTANTS_NEGATIVE.fullmatch(reference):
+        raise DataError(
+            f"{where}: the answer {reference!r} is ambiguous; "
+            "write a negative number with its minus sign first, and no brackets"
+        )
     if example.row.semicolons and THOUSANDS_OR_DECIMALS.fullmatch(reference):
         thousands = re.sub("[.,]", "", reference)
         decimals = reference.replace(",", ".")

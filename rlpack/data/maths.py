@@ -8,9 +8,11 @@ import atexit
 import contextlib
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
+from decimal import Decimal
 from pathlib import Path
 
 from rlpack.data.answers import plain_number
@@ -20,6 +22,14 @@ WORKER_SCRIPT = Path(__file__).with_name("maths_worker.py")
 # The LaTeX parser's time grows steeply with these, and no real answer comes near.
 MAX_NESTING = 8
 MAX_BRACKETS = 60
+MAX_POWERS_AND_BARS = 20
+# The parser works these out as it reads, before their size can be estimated.
+HUGE_WHILE_PARSED = re.compile(r"\d[eE][-+]?\d{4}|(?:binom|gcd|lcm).*(?:\d{6}|\^|!)")
+
+PERCENT_SIGN = re.compile(r" ?\\?%$")
+GROUPED_DIGITS = re.compile(r"(?<![\d.,])[1-9]\d{0,2}(?:,\d{3})+(?![\d,])")
+# math-verify would add them, as it does the parts of 2 1/2.
+ADJACENT_NUMBERS = re.compile(r"(?<![\w^.])(?<!frac )[\d.]++ \d++(?! ?/)")
 
 
 def same_value(reference: str, answer: str) -> bool:
@@ -30,25 +40,42 @@ def same_value(reference: str, answer: str) -> bool:
     """
     if answer == reference:
         return True
-    # Exactly, since math-verify rounds to six places. "25%" answers "what percentage?" with 25.
-    expected = plain_number(reference)
-    given = plain_number(answer.removesuffix("%").removesuffix("\\").rstrip())
-    if expected is not None and given is not None:
-        if given == expected:
-            return True
-        if not answer.endswith("%"):
-            return False
-    if _is_too_tangled(answer):
+    # Two plain numbers need no algebra, and math-verify would round them to six places.
+    expected = _readings(reference)
+    given = _readings(answer)
+    if expected and given:
+        if reference.endswith("%") and answer.endswith("%"):
+            return expected == given
+        return not expected.isdisjoint(given)
+    if _is_too_tangled(answer) or ADJACENT_NUMBERS.search(_for_checker(answer)):
         return False
-    return _checker.ask(_without_separators(reference), _without_separators(answer))
+    return _checker.ask(_for_checker(reference), _for_checker(answer))
 
 
-def _without_separators(answer: str) -> str:
+def _readings(answer: str) -> set[Decimal]:
+    """Return a plain number's value. 25% has two: it is 0.25, and answers "what percentage?"."""
+    digits = PERCENT_SIGN.sub("", answer)
+    number = plain_number(digits)
+    if number is None:
+        return set()
+    return {number} if digits == answer else {number, number / 100}
+
+
+def _for_checker(answer: str) -> str:
+    """Write numbers out: math-verify takes the e of 1e3 for Euler's, and 1,000 + 1 for a list."""
     number = plain_number(answer)
-    return answer if number is None else f"{number:f}"
+    if number is not None:
+        return f"{number:f}"
+    if any(bracket in answer for bracket in ("(", "[", r"\{")):  # (1,000) may be a pair
+        return answer
+    return GROUPED_DIGITS.sub(lambda digits: digits[0].replace(",", ""), answer)
 
 
 def _is_too_tangled(answer: str) -> bool:
+    if HUGE_WHILE_PARSED.search(answer):
+        return True
+    if answer.count("^") + answer.count("|") > MAX_POWERS_AND_BARS:
+        return True
     depth = 0
     brackets = 0
     for character in answer:

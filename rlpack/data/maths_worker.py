@@ -7,6 +7,7 @@ input. Its limits count processor time, so that a busy machine gives the same re
 import contextlib
 import json
 import logging
+import re
 import signal
 import sys
 import warnings
@@ -22,6 +23,8 @@ LARGEST = sympy.Float(10) ** MAX_EXPONENT
 # math-verify rounds decimals to six places, which makes all numbers below this the same.
 TINY = 1e-4
 TINY_RELATIVE_TOLERANCE = 1e-5
+UNIT_EXPONENT = re.compile(r"\^\{?-?\d\}?\}?$")  # as in cm^2
+WORK_LEFT_UNDONE = (sympy.Sum, sympy.Product, sympy.Integral, sympy.Limit)
 
 
 class _OutOfTime(BaseException):
@@ -73,10 +76,27 @@ def _are_tiny_and_differ(expected: Any, given: Any) -> bool:
     return bool(difference > TINY_RELATIVE_TOLERANCE * max(sizes))
 
 
+def _lost_a_number(answer: str, normalised: str) -> bool:
+    """math-verify takes all from the first word on for a unit, even in "2 cats and 3 dogs"."""
+    digits_given = sum(map(str.isdecimal, UNIT_EXPONENT.sub("", answer)))
+    return sum(map(str.isdecimal, normalised)) < digits_given
+
+
+def _is_unfinished(expected: Any, given: Any) -> bool:
+    """Whether a number was asked for, and the answer is a sum to do or still has variables."""
+    if not isinstance(expected, sympy.Expr) or not isinstance(given, sympy.Expr):
+        return False
+    if expected.free_symbols or expected.has(*WORK_LEFT_UNDONE):
+        return False
+    return bool(given.free_symbols) or given.has(*WORK_LEFT_UNDONE)
+
+
 def _is_right(reference: str, answer: str) -> bool:
     expected = _parse(reference)
     given = _parse(answer)
     if not expected or not given:
+        return False
+    if _lost_a_number(answer, given[-1]) or _is_unfinished(expected[0], given[0]):
         return False
     if _is_too_large(expected[0]) or _is_too_large(given[0]):
         return expected[-1] == given[-1]
