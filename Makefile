@@ -21,8 +21,9 @@ endef
 	$(call environment,.venv-frameworks,$(PYTHON),$<)
 .venv-latest/.done: requirements/latest.txt pyproject.toml
 	$(call environment,.venv-latest,$(PYTHON_LATEST),$<)
-.peers/.done: requirements/peers.txt | .venv/.done
+.peers/.done: requirements/peers.txt requirements/isolated.txt | .venv/.done
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .peers -r $<
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .peers/isolated -r requirements/isolated.txt
 	touch $@
 
 setup: .venv/.done

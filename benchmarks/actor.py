@@ -64,7 +64,7 @@ class Baseline:
 
     def __init__(self, actor, batch, forward=None):
         self.actor, self.forward, self.plan = actor, forward or peers.forward(), peers.planner()[1]
-        half = actor.build.dtype == torch.bfloat16
+        half = actor.options.dtype == torch.bfloat16
         self.model = Float16Module(actor.model.config, actor.model) if half else actor.model
         ids, mask, response, advantage = batch
         self.most_rows = 0

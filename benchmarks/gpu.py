@@ -60,7 +60,7 @@ def tuning(actor, batch):
     """What the defaults rest on: the head's chunk size, and the kernel for plain packing."""
     header("Choice", "Time")
     for size in 512, 1024, 2048, 4096:
-        actor.build = dataclasses.replace(actor.build, head_chunks=ChunkTable([1], [size]))
+        actor.options = dataclasses.replace(actor.options, head_chunks=ChunkTable([1], [size]))
         row(
             f"gsm8k, head chunks of {size}",
             "{:.3f} s, {:.1f} GiB".format(*measure(lambda: bench.update(actor, batch))),

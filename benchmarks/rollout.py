@@ -9,7 +9,8 @@ from transformers import AutoModelForCausalLM
 from benchmarks.measure import header, row, seconds
 from benchmarks.workloads import SMOL
 from rlpack.actor.parallel import current_device
-from rlpack.trainer.rollout import Job, Sampling, TransformersRollout
+from rlpack.rollout.engine import Job, Sampling
+from rlpack.rollout.transformers import TransformersEngine
 
 
 def compare(model, rollout, length, tokens):
@@ -39,7 +40,7 @@ def compare(model, rollout, length, tokens):
 if __name__ == "__main__":
     argparse.ArgumentParser(description=__doc__).parse_args()
     model = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32).to(current_device())
-    rollout = TransformersRollout(model.config, torch.float32, 32)
+    rollout = TransformersEngine(model.config, torch.float32, 32)
     rollout.receive({name: weight.detach() for name, weight in model.named_parameters()})
     header("Prompt", "Response", "generate", "Speed-up")
     for length, tokens in (20, 16), (90, 256):

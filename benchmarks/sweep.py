@@ -12,7 +12,7 @@ import rlpack
 from benchmarks import actor as bench
 from benchmarks import workloads
 from benchmarks.measure import header, row, seconds
-from rlpack.actor import checkpoint
+from rlpack.actor.checkpoint.saving import save
 from rlpack.data.prompts import read_examples
 
 
@@ -63,7 +63,7 @@ def calls(scale, folder):
         "Optimizer.step, 1 layer": optimizer.step,
         "save_pretrained": lambda: deep.save_pretrained(folder / "model"),
         "from_pretrained": lambda: rlpack.Actor.from_pretrained(folder / "model"),
-        "checkpoint": lambda: checkpoint.save(Path(tempfile.mkdtemp(dir=folder)), deep, optimizer),
+        "checkpoint": lambda: save(Path(tempfile.mkdtemp(dir=folder)), deep, optimizer),
         "reading 10,000 prompts": lambda: read_examples(prompts),
         "rlpack inspect, 256 samples": command(
             "-m", "rlpack", "inspect", file, "--picture", folder / "a.png"

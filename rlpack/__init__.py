@@ -1,5 +1,6 @@
 """Sequence packing for LLM reinforcement learning. Each name loads its module on first use."""
 
+import warnings
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,9 @@ if TYPE_CHECKING:
     from rlpack.actor.parallel import Parallel as Parallel
     from rlpack.ops.chunks import ChunkTable as ChunkTable
     from rlpack.ops.head import token_log_probs as token_log_probs
+    from rlpack.ops.objective import SampleObjective as SampleObjective
+    from rlpack.ops.objective import Terms as Terms
+    from rlpack.ops.objective import TokenObjective as TokenObjective
     from rlpack.packing.cost import Cost as Cost
     from rlpack.packing.packed import Packed as Packed
     from rlpack.packing.packed import preprocess_bshd as preprocess_bshd
@@ -24,31 +28,36 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-_MODULES = {
+_NAMES_IN_MODULE = {
     "actor.actor": ("Actor", "Critic"),
     "actor.forward": ("actor_forward",),
     "actor.optimizer": ("Optimizer",),
     "actor.parallel": ("Parallel",),
     "ops.chunks": ("ChunkTable",),
     "ops.head": ("token_log_probs",),
+    "ops.objective": ("SampleObjective", "Terms", "TokenObjective"),
     "packing.cost": ("Cost",),
     "packing.packed": ("Packed", "preprocess_bshd", "preprocess_thd"),
     "packing.planner": ("Plan", "plan", "prefix_tree"),
     "packing.spec": ("Spec",),
     "packing.testing": ("assert_round_trip",),
 }
-_HOMES = {name: module for module, names in _MODULES.items() for name in names}
+_MODULE_OF_NAME = {name: module for module, names in _NAMES_IN_MODULE.items() for name in names}
 __all__ = ["quant"]
-__all__ += _HOMES
+__all__ += _MODULE_OF_NAME
 
 
 def __getattr__(name: str) -> Any:
     if name == "quant":
         return import_module("rlpack.quant")
-    if name not in _HOMES:
+    if name not in _MODULE_OF_NAME:
         raise AttributeError(f"module 'rlpack' has no attribute {name!r}")
-    globals()[name] = value = getattr(import_module(f"rlpack.{_HOMES[name]}"), name)
-    return value
+    # On import, Megatron warns of each optional library that rlpack runs without by design.
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="megatron")
+        module = import_module(f"rlpack.{_MODULE_OF_NAME[name]}")
+    globals()[name] = getattr(module, name)
+    return globals()[name]
 
 
 def __dir__() -> list[str]:

@@ -20,7 +20,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def smol():
-    from rlpack.actor.families import model_folder
+    from rlpack.models.hub import model_folder
 
     try:
         return model_folder(SMOL)

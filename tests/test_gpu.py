@@ -8,10 +8,10 @@ import torch
 
 import rlpack
 from rlpack import Actor, Optimizer
-from rlpack.actor.options import CAPABILITY
 from rlpack.ops import gpu_attention
 from rlpack.ops.head import Head
 from rlpack.packing.cost import ALWAYS_SHARE
+from rlpack.packing.recipes import FP8_RECIPES, RECIPES
 from tests import reference as ref
 from tests.actor import test_fp8
 from tests.ops import test_attention, test_head, test_triton
@@ -96,13 +96,13 @@ def test_the_torch_back_end(folders, family, options, tolerance):
 
 
 @needs_te
-@pytest.mark.parametrize("recipe", [None, *CAPABILITY])
+@pytest.mark.parametrize("recipe", [None, *FP8_RECIPES])
 @pytest.mark.parametrize(
     ("family", "options"),
     [("qwen2", {}), ("qwen3_moe", dict(share=False)), ("qwen3", dict(layout="bshd"))],
 )
 def test_transformer_engine(folders, family, options, recipe):
-    if torch.cuda.get_device_capability() < CAPABILITY.get(recipe, (8, 0)):
+    if torch.cuda.get_device_capability() < RECIPES[recipe or "none"].capability:
         pytest.skip(f"this GPU lacks {recipe}")
     folder = folders(
         family, **test_fp8.WIDE | (dict(moe_intermediate_size=128) if "moe" in family else {})

@@ -27,124 +27,158 @@ from rlpack.packing.ragged import Ragged
 
 @dataclass(eq=False)
 class Context:
+    """What every layer's attention needs to know of one micro-batch.
+
+    Megatron hands a layer [T, heads, d] for THD, and [S, B, heads, d] for BSHD.
+    """
+
     packed: Packed
     rope: Rope | None
     cp_group: dist.ProcessGroup
     _angles: dict[torch.dtype, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
+    @property
+    def is_thd(self) -> bool:
+        return self.packed.layout == "thd"
+
     def params(self) -> PackedSeqParams:
-        thd = self.packed.layout == "thd"
-        params = PackedSeqParams(
-            qkv_format="thd" if thd else "sbhd", **(self.packed.thd_fields if thd else {})
-        )
+        """The model's `packed_seq_params` argument, which carries this context."""
+        if self.is_thd:
+            params = PackedSeqParams(qkv_format="thd", **self.packed.thd_fields)
+        else:
+            params = PackedSeqParams(qkv_format="sbhd")
         params.rlpack = self
         return params
 
+    def rotate(self, heads: Tensor) -> Tensor:
+        """Apply RoPE to queries or keys, by each row's position in its sample."""
+        if self.rope is None:
+            return heads
+        if heads.dtype not in self._angles:
+            positions = self.packed.position_ids
+            positions = positions[0] if self.is_thd else positions.T
+            self._angles[heads.dtype] = self.rope.angles(positions, heads.dtype)
+        cos, sin = self._angles[heads.dtype]
+        return self.rope(heads, cos, sin)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        """The attention's output, with its heads joined, in the layout of `query`."""
+        query, key, value = (self._as_rows(heads) for heads in (query, key, value))
+        if self.packed.index.cp > 1:
+            own = torch.cat([key, value], dim=1)
+            everyone = gather_from_sequence_parallel_region(own, group=self.cp_group)
+            key, value = everyone.index_select(0, self._row_order).chunk(2, dim=1)
+        # A contiguous value lets go of the fused projection that it is a view of.
+        query, key, value = (heads.contiguous() for heads in (query, key, value))
+        output = attention(query, key, value, self._runs, scale).flatten(1)
+        if self.is_thd:
+            return output
+        return output.unflatten(0, self.packed.shape).transpose(0, 1).contiguous()
+
+    def _as_rows(self, heads: Tensor) -> Tensor:
+        return heads if self.is_thd else heads.transpose(0, 1).flatten(0, 1)
+
     @cached_property
-    def runs(self) -> Runs:
+    def _runs(self) -> Runs:
         return Runs.of(self.packed.index, self.packed.cp_rank)
 
     @cached_property
     def _row_order(self) -> Tensor:
+        """Puts the ranks' gathered shards back in the order of their rows."""
         return upload(self.packed.index.shards.ravel().argsort(), self.packed.device)
 
-    def rotate(self, x: Tensor) -> Tensor:
-        """x is [T, heads, d] or [S, B, heads, d]."""
-        if self.rope is None:
-            return x
-        if x.dtype not in self._angles:
-            positions = self.packed.position_ids
-            self._angles[x.dtype] = self.rope.angles(
-                positions[0] if x.dim() == 3 else positions.T, x.dtype
-            )
-        return self.rope(x, *self._angles[x.dtype])
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        q, k, v = (
-            x if x.dim() == 3 else x.transpose(0, 1).flatten(0, 1) for x in (query, key, value)
-        )
-        if self.packed.index.cp > 1:
-            both = gather_from_sequence_parallel_region(torch.cat([k, v], 1), group=self.cp_group)
-            k, v = both.index_select(0, self._row_order).chunk(2, 1)
-        # A contiguous value lets go of the fused projection that it is a view of.
-        out = attention(q.contiguous(), k.contiguous(), v.contiguous(), self.runs, scale).flatten(1)
-        return (
-            out
-            if query.dim() == 3
-            else out.unflatten(0, self.packed.shape).transpose(0, 1).contiguous()
-        )
-
-
-def _stock_context(
-    query: Tensor, params: Any, rope: Rope | None, group: dist.ProcessGroup
-) -> Context:
-    """The context of a batch that another packer made: every slot is one sequence."""
+def _context_of(query: Tensor, params: Any, rope: Rope | None, group: dist.ProcessGroup) -> Context:
+    """The batch's own context. If another packer made the batch, every slot is one sequence."""
+    if hasattr(params, "rlpack"):
+        return params.rlpack
     if params is None:
-        bounds = np.arange(query.shape[1] + 1) * len(query) * group.size()
+        width = len(query) * group.size()
+        bounds = np.arange(query.shape[1] + 1) * width
     else:
         padded = params.cu_seqlens_q_padded
-        bounds = np.unique(
-            (params.cu_seqlens_q if padded is None else padded).cpu().numpy()
-        ).astype(np.int64)
+        given = params.cu_seqlens_q if padded is None else padded
+        bounds = np.unique(given.cpu().numpy()).astype(np.int64)
+
     index = IndexMap(np.diff(bounds), np.arange(bounds[-1]), bounds, group.size())
-    ids = torch.zeros(index.total, device=query.device)
-    context = Context(
-        Packed(ids, Ragged(index.lengths), index, "thd" if params else "bshd", group.rank()),
-        rope,
-        group,
-    )
+    no_ids = torch.zeros(index.total, device=query.device)
+    layout = "bshd" if params is None else "thd"
+    packed = Packed(no_ids, Ragged(index.lengths), index, layout, group.rank())
+    context = Context(packed, rope, group)
     if params is not None:
-        params.rlpack = context
+        params.rlpack = context  # for the next layer
     return context
 
 
 class RunAttention(nn.Module):
-    """A `core_attention` for Megatron's layer specs that runs THD and context parallelism on any device."""
+    """A `core_attention` for Megatron's layer specs that runs THD and CP on any device."""
 
     def __init__(
         self, config: Any, *, pg_collection: Any, softmax_scale: float | None = None, **_: Any
     ) -> None:
         super().__init__()
         self.rope: Rope | None = getattr(config, "rlpack_rope", None)
-        self.cp_group, self.scale = pg_collection.cp, softmax_scale
+        self.cp_group = pg_collection.cp
+        self.scale = softmax_scale
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, *_: Any, **kwargs: Any) -> Tensor:
-        params = kwargs.get("packed_seq_params")
-        context = getattr(params, "rlpack", None) or _stock_context(
-            query, params, self.rope, self.cp_group
-        )
+        context = _context_of(query, kwargs.get("packed_seq_params"), self.rope, self.cp_group)
         return context.attend(context.rotate(query), context.rotate(key), value, self.scale)
 
 
 def is_te(core: nn.Module) -> bool:
+    """Whether a `core_attention` is Transformer Engine's, without importing it."""
     return type(core).__name__ == "TEDotProductAttention"
 
 
+def keeps_amax_history(config: Any) -> bool:
+    """Whether a `TransformerConfig` asks for delayed scaling.
+
+    All ranks reduce that history as one buffer, which Transformer Engine's attention joins at its
+    first call. So that attention must not run on some ranks and be passed over on others.
+    """
+    return bool(config.fp8) and config.fp8_recipe == "delayed"
+
+
 def convert(gpt: Any) -> None:
-    """Let a model's stock attention run rlpack's micro-batches. Its state is unchanged, and so are its other calls."""
-    for core in (layer.self_attention.core_attention for layer in gpt.decoder.layers):
-        if not isinstance(core, RunAttention) and not isinstance(core.forward, _Converted):
-            core.forward = _Converted(core.forward, is_te(core), gpt.config, gpt.pg_collection.cp)
+    """Let a model's stock attention run rlpack's micro-batches.
+
+    The model's state is unchanged, and so are its other calls.
+    """
+    for layer in gpt.decoder.layers:
+        core = layer.self_attention.core_attention
+        if isinstance(core, RunAttention) or isinstance(core.forward, _Converted):
+            continue
+        runs_plain_batches = is_te(core) and not keeps_amax_history(gpt.config)
+        core.forward = _Converted(
+            core.forward, runs_plain_batches, gpt.config, gpt.pg_collection.cp
+        )
 
 
 @dataclass(eq=False)
 class _Converted:
+    """The `forward` of a stock attention. It stays, since recomputation calls it again later."""
+
     stock: Callable[..., Tensor]
-    fused: bool
+    runs_plain_batches: bool
+    """Whether the stock kernel is the better one for a batch that shares nothing."""
     config: Any
     cp_group: dist.ProcessGroup
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        params, rope = kwargs.get("packed_seq_params"), getattr(self.config, "rlpack_rope", None)
-        context: Context | None = getattr(params, "rlpack", None)
-        if context is None and rope is None:
-            return self.stock(q, k, v, *args, **kwargs)
-        context = context or _stock_context(
-            q, params, rope, self.cp_group
-        )  # a model that we built has no other RoPE
-        q, k = context.rotate(q), context.rotate(k)
-        if self.fused and not context.packed.shared and q.itemsize == 2:
-            return self.stock(
-                q, k, v, *args, **kwargs | {"packed_seq_params": context.packed.packed_seq_params()}
-            )
-        return context.attend(q, k, v, self.config.softmax_scale)
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        params = kwargs.get("packed_seq_params")
+        # A model that rlpack built has no other RoPE, so it needs ours on any batch.
+        rope = getattr(self.config, "rlpack_rope", None)
+        if rope is None and not hasattr(params, "rlpack"):
+            return self.stock(query, key, value, *args, **kwargs)
+
+        context = _context_of(query, params, rope, self.cp_group)
+        query = context.rotate(query)
+        key = context.rotate(key)
+        is_half_precision = query.itemsize == 2
+        if self.runs_plain_batches and is_half_precision and not context.packed.shared:
+            kwargs["packed_seq_params"] = context.packed.packed_seq_params()
+            return self.stock(query, key, value, *args, **kwargs)
+        return context.attend(query, key, value, self.config.softmax_scale)

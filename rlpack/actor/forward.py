@@ -1,217 +1,45 @@
 """The packed forward pass on a Megatron model, whether rlpack or the caller built it."""
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
-from megatron.core import __version__ as megatron_version
+import numpy as np
 from megatron.core import tensor_parallel
 from megatron.core.transformer.dot_product_attention import DotProductAttention
-from megatron.core.transformer.enums import AttnMaskType
-from megatron.core.transformer.moe import moe_utils
-from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor, nn
 
-from rlpack.actor.attention import Context, RunAttention, convert, is_te
+from rlpack.actor.attention import Context, RunAttention, convert, keeps_amax_history
+from rlpack.actor.compat.head import call_with_head
+from rlpack.actor.compat.routers import router_mask
 from rlpack.actor.parallel import cuda_calls
+from rlpack.actor.traits import support_of
+from rlpack.errors import InputError
+from rlpack.models.sharing import Part
 from rlpack.ops.chunks import ChunkTable
 from rlpack.ops.head import Head, LogProbs
 from rlpack.ops.layers import Rope
+from rlpack.ops.loss_checks import OTHER_FORM, is_per_token
+from rlpack.ops.objective import LossFunction, as_objective
 from rlpack.ops.patching import replaced
-from rlpack.ops.scoring import TokenLoss, score_tokens, spread
+from rlpack.ops.scoring import Scores, score_tokens, spread
 from rlpack.packing.batch import Request, check_ids
 from rlpack.packing.packed import Packed
 
-vars(moe_utils).setdefault(
-    "te_general_gemm", None
-)  # 0.16 reads it, but defines it only with Transformer Engine
-
-# Config fields, and the values under which rlpack's head, its attention, and a shared prefix are exact.
-HEAD_NEEDS: dict[str, tuple[Any, ...]] = {
-    "mtp_num_layers": (None, 0),
-    "use_mup": (False,),
-    "defer_embedding_wgrad_compute": (False,),
-    "final_logit_softcapping": (None,),
-}
-ATTENTION_NEEDS: dict[str, tuple[Any, ...]] = {
-    "window_size": (None,),
-    "softmax_type": ("vanilla",),
-    "multi_latent_attention": (False,),
-    "experimental_attention_variant": (None,),
-    "no_rope_freq": (None,),
-    "qk_clip": (False,),
-    "attn_logit_softcapping": (None,),
-    "fused_single_qkv_rope": (False,),
-    "cuda_graph_impl": ("none",),
-}
-SHARING_NEEDS: dict[str, tuple[Any, ...]] = {
-    "moe_expert_capacity_factor": (None,),
-    "moe_input_jitter_eps": (None,),
-}
-SHARING_NEEDS_IN_TRAINING: dict[str, tuple[Any, ...]] = {
-    "hidden_dropout": (0,),
-    "moe_z_loss_coeff": (None, 0),
-    "moe_router_enable_expert_bias": (False,),
-}
+Scorer = Callable[[Tensor, Tensor], Scores]
+"""From hidden states [rows, H], in packed order, and the head's weight."""
 
 
 class Loss(NamedTuple):
+    """The result of a pass with a loss."""
+
     loss: Tensor
+    """A scalar: the sum over tokens or samples."""
     log_probs: Tensor
+    """In the form of the batch, detached."""
     entropy: Tensor
-
-
-def unwrap(model: Any) -> Any:
-    while hasattr(model, "module"):
-        model = model.module
-    return model
-
-
-def _unmet(config: Any, needs: Mapping[str, tuple[Any, ...]]) -> str | None:
-    wrong = (
-        name for name, allowed in needs.items() if getattr(config, name, allowed[0]) not in allowed
-    )
-    return next((f"{name}={getattr(config, name)!r}" for name in wrong), None)
-
-
-def head_obstacle(gpt: Any) -> str | None:
-    """The setting, if any, that keeps rlpack's head from this model."""
-    layer = gpt.output_layer if gpt.post_process else None
-    plain = type(layer).forward is tensor_parallel.ColumnParallelLinear.forward if layer else True
-    if (
-        layer and not isinstance(layer, nn.Linear) and (not plain or layer.bias is not None)
-    ):  # nn.Linear: a critic
-        return f"an output_layer of type {type(layer).__name__} that is not a plain matrix"
-    return _unmet(gpt.config, HEAD_NEEDS)
-
-
-def _attention_obstacle(gpt: Any) -> str | None:
-    if gpt.position_embedding_type not in ("none", "rope", "learned_absolute"):
-        return f"position_embedding_type={gpt.position_embedding_type!r}"
-    if (
-        gpt.position_embedding_type == "rope"
-        and type(gpt.rotary_pos_emb).__name__ != "RotaryEmbedding"
-    ):
-        return f"rotary_pos_emb of type {type(gpt.rotary_pos_emb).__name__}"
-    for layer in gpt.decoder.layers:
-        block = getattr(layer, "self_attention", layer)
-        core = getattr(block, "core_attention", block)
-        if not (type(core) in (RunAttention, DotProductAttention) or is_te(core)):
-            return f"attention of type {type(core).__name__}"
-        if block.attn_mask_type not in (AttnMaskType.causal, AttnMaskType.padding_causal):
-            return f"attn_mask_type={block.attn_mask_type.name}"
-    return _unmet(
-        gpt.config, ATTENTION_NEEDS | ({"attention_dropout": (0,)} if gpt.training else {})
-    )
-
-
-def sharing_obstacle(gpt: Any) -> str | None:
-    """The setting, if any, under which a shared prefix would change this model's results."""
-    config = gpt.config
-    needs = SHARING_NEEDS | (SHARING_NEEDS_IN_TRAINING if gpt.training else {})
-    if config.num_moe_experts and config.moe_router_load_balancing_type != "none":
-        if config.moe_router_load_balancing_type == "sinkhorn":
-            return "moe_router_load_balancing_type='sinkhorn'"
-        needs |= {"moe_aux_loss_coeff": (0,)} if gpt.training else {}
-    return _attention_obstacle(gpt) or _unmet(config, needs)
-
-
-def _takes_over(gpt: Any, packed: Packed) -> bool:
-    """Whether rlpack runs this batch's RoPE and attention. Refuses a batch that the model would get wrong."""
-    config = gpt.config
-    if why := head_obstacle(gpt):
-        raise ValueError(f"rlpack's forward does not implement {why}")
-    if (packed.cp_rank, packed.index.cp) != ((cp := gpt.pg_collection.cp).rank(), cp.size()):
-        raise ValueError(
-            f"packed as cp_rank {packed.cp_rank} of {packed.index.cp}, but is {cp.rank()} of {cp.size()}"
-        )
-    if config.sequence_parallel and packed.shape[1] % config.tensor_model_parallel_size:
-        raise ValueError(
-            f"a width of {packed.shape[1]} does not split over tp: pack with sequence_parallel=True and tp"
-        )
-    if packed.shared and (why := sharing_obstacle(gpt)):
-        raise ValueError(
-            f"cannot share prefixes on a model with {why}: pack with share_prefix=False"
-        )
-    cores = [
-        type(module)
-        for module in gpt.modules()
-        if isinstance(module, RunAttention | DotProductAttention)
-    ]
-    if cores and (why := _attention_obstacle(gpt)):
-        if RunAttention in cores or packed.layout == "thd":
-            raise ValueError(f"rlpack's attention does not implement {why}")
-        return False
-    return bool(cores) or packed.shared or hasattr(config, "rlpack_rope")
-
-
-def _rope(gpt: Any) -> Rope | None:
-    if gpt.position_embedding_type != "rope":
-        return getattr(gpt.config, "rlpack_rope", None)
-    stock = gpt.rotary_pos_emb
-    return Rope(
-        stock.inv_freq / (stock.seq_len_interpolation_factor or 1),
-        interleaved=stock.rotary_interleaved,
-    )
-
-
-def run_packed(model: nn.Module, packed: Packed) -> Tensor:
-    """The model's own output for a packed batch."""
-    gpt = unwrap(model)
-    cuda_calls()  # on a CPU, this also redirects Megatron's calls to CUDA
-    arguments = packed.input_ids.long(), packed.position_ids, None
-    extra = {"padding_mask": _router_mask(gpt, packed)} if gpt.config.num_moe_experts else {}
-    if not _takes_over(gpt, packed):
-        return model(*arguments, packed_seq_params=packed.packed_seq_params(), **extra)
-    convert(gpt)
-    params = Context(packed, _rope(gpt), gpt.pg_collection.cp).params()
-    with replaced(gpt, "position_embedding_type", "none"):
-        return model(*arguments, packed_seq_params=params, **extra)
-
-
-def hidden_states(model: nn.Module, packed: Packed) -> tuple[Tensor, Tensor | None]:
-    """On the last stage, [rows, H] states in packed order and the head's weight. Else the stage's output and None."""
-    gpt, found = unwrap(model), []
-    if not gpt.post_process:
-        return run_packed(model, packed), None
-
-    def capture(hidden: Tensor, weight: Tensor | None = None, **_: Any) -> tuple[Tensor, None]:
-        found.append((hidden, gpt.output_layer.weight if weight is None else weight))
-        return hidden[..., :0], None
-
-    with replaced(
-        gpt.output_layer, "forward", capture
-    ):  # the layer's hooks still run, and gather its weight
-        run_packed(model, packed)
-    hidden, weight = found.pop()
-    if gpt.config.sequence_parallel:
-        hidden = tensor_parallel.gather_from_sequence_parallel_region(
-            hidden, False, group=gpt.pg_collection.tp
-        )
-    return hidden.transpose(0, 1).flatten(0, 1), weight
-
-
-def _router_mask(gpt: Any, packed: Packed) -> Tensor:
-    """Megatron cuts the mask for sequence parallelism on the first stage only."""
-    if gpt.config.moe_router_enable_expert_bias and tuple(
-        map(int, megatron_version.split(".")[:2])
-    ) < (0, 20):
-        for router in (module for module in gpt.modules() if isinstance(module, TopKRouter)):
-            router._apply_expert_bias = partial(_count_real_tokens, router)
-    if gpt.pre_process or not gpt.config.sequence_parallel:
-        return packed.padding_mask
-    return packed.padding_mask.chunk(gpt.pg_collection.tp.size(), 1)[
-        gpt.pg_collection.tp.rank()
-    ].contiguous()
-
-
-def _count_real_tokens(
-    router: Any, routing_map: Tensor, padding_mask: Tensor | None = None
-) -> None:
-    """Before 0.20, Megatron's expert bias broadcasts the padding mask along the wrong axis."""
-    real = routing_map if padding_mask is None else routing_map & ~padding_mask[:, None]
-    type(router)._apply_expert_bias(router, real)
+    """Likewise."""
 
 
 def actor_forward(
@@ -222,28 +50,151 @@ def actor_forward(
     temperature: float | Tensor = 1.0,
     vocab_size: int | None = None,
     chunks: ChunkTable | None = None,
-    loss_fn: TokenLoss | None = None,
+    loss_fn: LossFunction | None = None,
     fields: Mapping[str, Tensor] | None = None,
 ) -> LogProbs | Loss | Tensor:
     """Run a Megatron GPTModel, wrapped or not, on a packed micro-batch.
 
-    Returns log-probs and entropy in the form of the packed input: entry t is for token t given
-    those before it, and 0 outside `response_mask` and on a sample's first token. They are whole on
-    every context-parallel rank, whose gradients add up. A stage before the last returns its output.
+    Args:
+        model: This stage of the model.
+        packed: From `preprocess_thd` or `preprocess_bshd`, for this rank.
+        response_mask: 0/1, in the form of the batch that was packed: the tokens to score.
+        temperature: A number, or a tensor in a form that a field may have.
+        vocab_size: The real vocabulary, if the model's is padded.
+        chunks: Rows of logits at a time.
+        loss_fn: `loss_fn(log_probs, entropy, **fields)` gives each token's loss, or is an
+            `Objective`. A loss for each token costs one matrix product less than autograd.
+        fields: Its other inputs: [B, S] or jagged, [B] or [B, 1], or one number.
 
-    `loss_fn(log_probs, entropy, **fields)` gives each token's loss. The result then has `loss`,
-    the sum over this rank's tokens, which alone is differentiable and costs one product less.
+    Returns:
+        Log-probs and entropy in the form of the batch: entry t is for token t given those before
+        it, and 0 outside `response_mask` and on a sample's first token. They are whole on every
+        context-parallel rank, whose gradients add up. With `loss_fn` the result also has this
+        rank's part of the `loss`, which alone is differentiable. A stage before the last returns
+        its hidden states.
+
+    Raises:
+        InputError: The batch does not fit the model, or `loss_fn` ties tokens together.
+        UnsupportedError: The model would get this batch wrong.
     """
     gpt = unwrap(model)
     vocab_size = vocab_size or getattr(gpt.config, "rlpack_vocab_size", gpt.vocab_size)
     request = Request.of(packed.ragged, response_mask, temperature, fields)
     if not packed.token_ids.is_cuda:  # on a GPU the check would wait for the device
         check_ids(packed.token_ids.numpy(), vocab_size)
-    hidden, weight = hidden_states(model, packed)
-    if weight is None:
-        return hidden
-    head = Head(vocab_size=vocab_size, group=gpt.pg_collection.tp, chunks=chunks)
-    scores = score_tokens(hidden.to(weight.dtype), weight, packed, request, head, loss_fn)
-    values = spread(scores.tokens, scores.values, len(request.wanted), gpt.pg_collection.cp)
-    result = LogProbs(*map(packed.ragged.restore, torch.unbind(values)))
-    return result if scores.loss is None else Loss(scores.loss, *result)
+    if not gpt.post_process:
+        return run_packed(model, packed)
+
+    groups = gpt.pg_collection
+    head = Head(vocab_size=vocab_size, group=groups.tp, chunks=chunks)
+    objective = None if loss_fn is None else as_objective(loss_fn)
+
+    def score(hidden: Tensor, weight: Tensor) -> Scores:
+        hidden = hidden.to(weight.dtype)
+        return score_tokens(hidden, weight, packed, request, head, objective, groups.cp)
+
+    scores = run_scored(model, packed, score)
+    outputs = spread(scores.tokens, scores.values, len(request.wanted), groups.cp)
+    log_probs, entropy = (packed.ragged.restore(output) for output in outputs)
+    if objective is None or scores.loss is None:
+        return LogProbs(log_probs, entropy)
+
+    if not objective.whole_samples:
+        wanted = np.flatnonzero(request.wanted)
+        wanted_fields = request.select(wanted, outputs.device).fields
+        total = scores.loss if packed.index.cp == 1 else None
+        if not is_per_token(objective, outputs[:, wanted], wanted_fields, total):
+            raise InputError(f"loss_fn ties a token's loss to other tokens. {OTHER_FORM}")
+    return Loss(scores.loss, log_probs, entropy)
+
+
+def unwrap(model: Any) -> Any:
+    """The model inside Megatron's DDP, FSDP and precision wrappers."""
+    while hasattr(model, "module"):
+        model = model.module
+    return model
+
+
+def run_packed(model: nn.Module, packed: Packed, **options: Any) -> Tensor:
+    """The model's own output for a packed batch. `options` go to its `forward`."""
+    gpt = unwrap(model)
+    cuda_calls()  # on a CPU, this also redirects Megatron's calls to CUDA
+    _check_packing(gpt, packed)
+    if gpt.config.num_moe_experts:
+        options["padding_mask"] = router_mask(gpt, packed.padding_mask)
+    forward = partial(model, packed.input_ids.long(), packed.position_ids, None, **options)
+
+    if not _takes_over_attention(gpt, packed):
+        return forward(packed_seq_params=packed.packed_seq_params())
+    convert(gpt)
+    context = Context(packed, _rope(gpt), gpt.pg_collection.cp)
+    # Stock RoPE restarts in each slot, whatever the positions say.
+    with replaced(gpt, "position_embedding_type", "none"):
+        return forward(packed_seq_params=context.params())
+
+
+def run_scored(model: nn.Module, packed: Packed, score: Scorer) -> Scores:
+    """Run the last stage with `score` in place of its head.
+
+    What is differentiable leaves through the model's own output, since wrappers such as
+    Megatron's FSDP hang their backward hooks there.
+    """
+    gpt = unwrap(model)
+    found: list[Scores] = []
+
+    def head(hidden: Tensor, weight: Tensor) -> Tensor:
+        if gpt.config.sequence_parallel:
+            hidden = tensor_parallel.gather_from_sequence_parallel_region(
+                hidden, tensor_parallel_output_grad=False, group=gpt.pg_collection.tp
+            )
+        scores = score(hidden.transpose(0, 1).flatten(0, 1), weight)
+        found.append(scores)
+        return scores.values.flatten() if scores.loss is None else scores.loss[None]
+
+    output = call_with_head(partial(run_packed, model, packed), gpt, head)
+    # Taken out, so that nothing that outlives the call holds on to the graph.
+    scores = found.pop()
+    if scores.loss is None:
+        return dataclasses.replace(scores, values=output.view(scores.values.shape))
+    return dataclasses.replace(scores, values=scores.values.detach(), loss=output.sum())
+
+
+def _check_packing(gpt: Any, packed: Packed) -> None:
+    cp_group = gpt.pg_collection.cp
+    if (packed.cp_rank, packed.index.cp) != (cp_group.rank(), cp_group.size()):
+        raise InputError(
+            f"packed as cp_rank {packed.cp_rank} of {packed.index.cp}, "
+            f"but is {cp_group.rank()} of {cp_group.size()}"
+        )
+    width = packed.shape[1]
+    if gpt.config.sequence_parallel and width % gpt.config.tensor_model_parallel_size:
+        raise InputError(
+            f"a width of {width} does not split over tp: pack with sequence_parallel=True and tp"
+        )
+
+
+def _takes_over_attention(gpt: Any, packed: Packed) -> bool:
+    """Whether rlpack runs this batch's RoPE and attention. Refuses what would come out wrong."""
+    support = support_of(gpt)
+    support.require(Part.HEAD)
+    if packed.shared:
+        support.require(Part.SHARING)
+        return True
+
+    kinds = {type(module) for module in gpt.decoder.modules()}
+    is_ours = RunAttention in kinds or hasattr(gpt.config, "rlpack_rope")
+    is_megatrons = DotProductAttention in kinds
+    # Megatron's own attention has no THD.
+    if is_ours or (is_megatrons and packed.layout == "thd"):
+        support.require(Part.ATTENTION)
+        return True
+    is_wanted = is_megatrons or keeps_amax_history(gpt.config)
+    return is_wanted and support.obstacle(Part.ATTENTION) is None
+
+
+def _rope(gpt: Any) -> Rope | None:
+    if gpt.position_embedding_type != "rope":
+        return getattr(gpt.config, "rlpack_rope", None)
+    stock = gpt.rotary_pos_emb
+    inverse_frequencies = stock.inv_freq / (stock.seq_len_interpolation_factor or 1)
+    return Rope(inverse_frequencies, interleaved=stock.rotary_interleaved)

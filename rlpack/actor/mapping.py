@@ -1,135 +1,115 @@
-"""Hugging Face tensors as views of Megatron's parameters. Loading writes to them, export reads them."""
+"""Hugging Face tensors as views of Megatron's parameters. Loading writes to them, export reads."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import torch
 from megatron.core import parallel_state as mpu
 from torch import Tensor, nn
 
-EMBEDDING, LM_HEAD, VALUE_HEAD = "model.embed_tokens.weight", "lm_head.weight", "score.weight"
+from rlpack.errors import ModelFileError
+from rlpack.models.family import WeightNames
+from rlpack.models.layout import Heads, Layout, layer_layout, outer_layout
 
-# Megatron module: (Hugging Face modules fused in it, the axis that tensor parallelism splits)
-LAYER: dict[str, tuple[tuple[str, ...], int | None]] = {
-    "input_layernorm": (("input_layernorm",), None),
-    "self_attention.linear_qkv": (("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"), 0),
-    "self_attention.q_layernorm": (("self_attn.q_norm",), None),
-    "self_attention.k_layernorm": (("self_attn.k_norm",), None),
-    "self_attention.linear_proj": (("self_attn.o_proj",), 1),
-    "pre_mlp_layernorm": (("post_attention_layernorm",), None),
-    "mlp.router": (("mlp.gate",), None),
-    "mlp.linear_fc1": (("mlp.gate_proj", "mlp.up_proj"), 0),
-    "mlp.linear_fc2": (("mlp.down_proj",), 1),
-}
-TE_NORMS = {
-    "self_attention.linear_qkv.layer_norm_weight": "input_layernorm.weight",
-    "mlp.linear_fc1.layer_norm_weight": "pre_mlp_layernorm.weight",
-}
-EXPERT = re.compile(r"mlp\.experts\.(?:local_experts\.(\d+)\.)?(linear_fc\d\.weight)(\d*)")
+LAYER_WEIGHT = re.compile(r"decoder\.layers\.(?P<index>\d+)\.(?P<name>.+)")
+# Megatron's own experts are numbered modules, and Transformer Engine's are numbered weights.
+EXPERT_WEIGHT = re.compile(
+    r"mlp\.experts\.(?:local_experts\.(?P<module>\d+)\.)?(?P<name>\w+\.weight)(?P<weight>\d*)"
+)
 
 
 class Shard(NamedTuple):
     """This rank's part of one Hugging Face tensor."""
 
     name: str
-    axis: int | None
-    """The axis that tensor parallelism splits."""
+    layout: Layout
     fused: Tensor
-    """What holds it. Its rows form `groups` equal groups: q, k and v are interleaved by key-value head."""
-    groups: int
-    rows: slice
-    """The shard's rows in each group."""
-    parameter: Tensor
-    """`fused` as the model holds it, with its attributes."""
+    """What holds it: a parameter with all its attributes, or a tensor of the same shape."""
 
     @property
     def view(self) -> Tensor:
         """[groups, rows, ...]."""
-        return self.fused.unflatten(0, (self.groups, -1))[:, self.rows]
+        return self.layout.view(self.fused.detach(), self.name)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (self.groups * (self.rows.stop - self.rows.start), *self.fused.shape[1:])
+        """With the groups joined."""
+        groups = len(self.fused) // sum(self.layout.rows)
+        span = self.layout.span(self.name)
+        return (groups * (span.stop - span.start), *self.fused.shape[1:])
 
 
-def _value(parameter: nn.Parameter) -> Tensor:
-    return parameter.detach()
+def layouts(chunks: Sequence[Any], names: WeightNames) -> dict[nn.Parameter, Layout]:
+    """The layout of each parameter of this rank's `GPTModel`s."""
+    found = {}
+    for gpt in chunks:
+        for name, parameter in gpt.named_parameters():
+            found[parameter] = _layout(gpt, names, name, len(parameter))
+    return found
 
 
 def shards(
-    chunks: Sequence[Any], pick: Callable[[nn.Parameter], Tensor] = _value
+    parameters: Mapping[nn.Parameter, Layout],
+    pick: Callable[[nn.Parameter], Tensor] = lambda parameter: parameter,
 ) -> Iterator[Shard]:
-    """Views of each parameter, or of the tensor of its shape that `pick` returns, such as its gradient."""
-    for gpt in chunks:
-        for name, parameter in gpt.named_parameters():
-            names, axis = _names(gpt, name)
-            groups, sizes = _fusion(gpt.config, len(names), len(parameter))
-            fused = pick(parameter)
-            source = parameter if pick is _value else fused
-            for name, rows in zip(names, pairwise([0, *accumulate(sizes)]), strict=True):
-                yield Shard(name, axis, fused, groups, slice(*rows), source)
+    """The shards of each parameter, or of what `pick` makes of it, such as its gradient."""
+    for parameter, layout in parameters.items():
+        fused = pick(parameter)
+        for name in layout.names:
+            yield Shard(name, layout, fused)
 
 
-def _fusion(config: Any, parts: int, rows: int) -> tuple[int, list[int]]:
-    if parts < 3:
-        return 1, [rows // parts] * parts
-    sizes = [
-        config.kv_channels * heads
-        for heads in (config.num_attention_heads // config.num_query_groups, 1, 1)
-    ]
-    return rows // sum(sizes), sizes
+def _layout(gpt: Any, names: WeightNames, name: str, rows: int) -> Layout:
+    in_layer = LAYER_WEIGHT.fullmatch(name)
+    if in_layer is None:
+        head = names.embedding if gpt.share_embeddings_and_output_weights else names.lm_head
+        if isinstance(getattr(gpt, "output_layer", None), nn.Linear):
+            head = names.value_head
+        return outer_layout(names, name, rows, head, gpt.config.rlpack_vocab_size)
+
+    layer = gpt.decoder.layers[int(in_layer["index"])]
+    name = in_layer["name"]
+    expert = None
+    in_expert = EXPERT_WEIGHT.fullmatch(name)
+    if in_expert is not None:
+        name = f"mlp.experts.{in_expert['name']}"
+        expert = layer.mlp.local_expert_indices[int(in_expert["module"] or in_expert["weight"])]
+    config = gpt.config
+    heads = Heads(config.num_attention_heads, config.num_query_groups, config.kv_channels)
+    return layer_layout(names, name, rows, heads, layer.layer_number - 1, expert)
 
 
-def _names(gpt: Any, name: str) -> tuple[list[str], int | None]:
-    if name == "decoder.final_layernorm.weight":
-        return ["model.norm.weight"], None
-    if name == "output_layer.weight" and isinstance(gpt.output_layer, nn.Linear):
-        return [VALUE_HEAD], None
-    if not name.startswith("decoder.layers."):
-        return [
-            EMBEDDING
-            if name.startswith("embedding.") or gpt.share_embeddings_and_output_weights
-            else LM_HEAD
-        ], 0
-    local, name = name.removeprefix("decoder.layers.").split(".", 1)
-    layer, name, mlp = gpt.decoder.layers[int(local)], TE_NORMS.get(name, name), "mlp."
-    if expert := EXPERT.fullmatch(name):
-        name = f"mlp.{expert[2]}"
-        mlp = f"mlp.experts.{layer.mlp.local_expert_indices[int(expert[1] or expert[3])]}."
-    module, kind = name.rsplit(".", 1)
-    modules, axis = LAYER[module]
-    return [
-        f"model.layers.{layer.layer_number - 1}.{m.replace('mlp.', mlp)}.{kind}" for m in modules
-    ], axis
+def own_part(shard: Shard, weights: Mapping[str, Tensor]) -> Tensor:
+    """This rank's slice of a whole Hugging Face tensor, without the vocabulary's padding.
+
+    Raises:
+        ModelFileError: The tensor is missing, or has another shape than the config implies.
+    """
+    if shard.name not in weights:
+        raise ModelFileError(f"the checkpoint has no tensor {shard.name}")
+    whole = weights[shard.name]
+    axis = shard.layout.split_axis
+    expected = list(shard.shape)
+    if axis is not None:
+        ways = mpu.get_tensor_model_parallel_world_size()
+        expected[axis] = shard.layout.vocab_size or expected[axis] * ways
+    if list(whole.shape) != expected:
+        raise ModelFileError(
+            f"{shard.name} has shape {list(whole.shape)}, but the config implies {expected}"
+        )
+    if axis is None:
+        return whole
+    size = shard.shape[axis]
+    start = mpu.get_tensor_model_parallel_rank() * size
+    return whole.movedim(axis, 0)[start : start + size].movedim(0, axis)
 
 
 @torch.no_grad()
-def load(chunks: Sequence[Any], weights: Mapping[str, Tensor], vocab_size: int) -> None:
-    """Copy this rank's slices of whole Hugging Face tensors into the model."""
-    rank, ways = mpu.get_tensor_model_parallel_rank(), mpu.get_tensor_model_parallel_world_size()
-    for shard in shards(chunks):
-        if shard.name not in weights:
-            if shard.name == VALUE_HEAD:
-                continue
-            raise ValueError(f"the checkpoint has no tensor {shard.name}")
-        whole, expected = weights[shard.name], list(shard.shape)
-        if shard.axis is not None:
-            expected[shard.axis] = (
-                vocab_size if shard.name in (EMBEDDING, LM_HEAD) else expected[shard.axis] * ways
-            )
-        if list(whole.shape) != expected:
-            raise ValueError(
-                f"{shard.name} has shape {list(whole.shape)}, but the config implies {expected}"
-            )
-        if shard.axis is not None:
-            size = shard.shape[shard.axis]
-            whole = whole.movedim(shard.axis, 0)[rank * size : (rank + 1) * size].movedim(
-                0, shard.axis
-            )
-        if len(whole) < shard.shape[0]:  # the vocabulary's padding
-            whole = torch.cat(
-                [whole, whole.new_zeros(shard.shape[0] - len(whole), *whole.shape[1:])]
-            )
-        shard.view.copy_(whole.reshape(shard.view.shape))
+def fill(shard: Shard, weights: Mapping[str, Tensor]) -> None:
+    """Copy this rank's slice of a whole Hugging Face tensor into its shard."""
+    part = own_part(shard, weights)
+    padding_rows = shard.shape[0] - len(part)
+    if padding_rows:
+        part = torch.cat([part, part.new_zeros(padding_rows, *part.shape[1:])])
+    shard.view.copy_(part.reshape(shard.view.shape))

@@ -1,4 +1,4 @@
-"""Mixtures of experts: chunked expert computation, and router statistics over the whole mini-batch.
+"""Mixtures of experts: chunked expert computation, and router statistics over a whole mini-batch.
 
 A row counts once for each sample that it stands for, so padding counts for nothing and a shared
 token for many. With f the share of choices that an expert gets and P its mean probability, the
@@ -6,11 +6,14 @@ loss is E * sum(f * P), averaged over layers. f comes from a pass of its own, wh
 over tokens: its gradient does not depend on ranks, micro-batches or sharing.
 """
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
+import torch.nn.functional as F
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
@@ -19,67 +22,93 @@ from rlpack.actor.parallel import current_device
 from rlpack.ops.chunks import ChunkTable
 
 
-def chunk_experts(chunks: Sequence[Any], table: ChunkTable) -> None:
-    """Keep one chunk of the experts' activations alive at a time, by computing each again in the backward pass."""
-    for layer in (layer for gpt in chunks for layer in gpt.decoder.layers):
-        layer.mlp.experts.forward = partial(_chunked, layer.mlp.experts.forward, table)
+def chunk_experts(gpt: Any, table: ChunkTable) -> None:
+    """Keep one chunk of the experts' activations alive, by computing each again for its gradient."""
+    for layer in gpt.decoder.layers:
+        experts = layer.mlp.experts
+        experts.forward = partial(_chunked, experts.forward, table)
 
 
 def _chunked(
     stock: Callable[..., Any], table: ChunkTable, rows: Tensor, counts: Tensor, probs: Tensor
 ) -> Any:
     """`rows` are sorted by expert, and `counts` says how many each has."""
-    if (size := table(len(rows))) >= len(rows):
+    size = table(len(rows))
+    if size >= len(rows):
         return stock(rows, counts, probs)
-    edges, outputs = torch.nn.functional.pad(counts.cumsum(0), (1, 0)), []
-    for index, (part, weights) in enumerate(zip(rows.split(size), probs.split(size), strict=True)):
-        inside = edges.clamp(index * size, (index + 1) * size).diff()
-        outputs.append(
-            checkpoint(stock, part, inside, weights, use_reentrant=False, preserve_rng_state=False)[
-                0
-            ]
+    expert_edges = F.pad(counts.cumsum(0), (1, 0))
+    outputs = []
+    chunks = zip(rows.split(size), probs.split(size), strict=True)
+    for index, (chunk_rows, chunk_probs) in enumerate(chunks):
+        chunk_counts = expert_edges.clamp(index * size, (index + 1) * size).diff()
+        output, _no_bias = checkpoint(
+            stock,
+            chunk_rows,
+            chunk_counts,
+            chunk_probs,
+            use_reentrant=False,
+            preserve_rng_state=False,
         )
+        outputs.append(output)
     return torch.cat(outputs), None
 
 
 class RouterBalance:
+    """Counts the routers' choices in one pass, and adds the load-balancing loss to the next."""
+
     def __init__(self, chunks: Sequence[Any]) -> None:
-        self.config, self.tp_group = chunks[0].config, chunks[0].pg_collection.tp
-        self.counts: Tensor | None = None
-        """While set, [layers, experts] collects this rank's choices."""
-        self.slopes: Tensor | None = None
-        """While set, [layers, experts] is the loss's slope in each token's probabilities."""
-        self._weights = torch.empty(0)
-        for layer in (layer for chunk in chunks for layer in chunk.decoder.layers):
-            layer.register_forward_pre_hook(self._enter_layer, with_kwargs=True)
-            layer.mlp.router.routing = partial(
-                self._routing, layer.mlp.router.routing, layer.layer_number - 1
-            )
+        self._config = chunks[0].config
+        self._tp_group = chunks[0].pg_collection.tp
+        self._counts: Tensor | None = None
+        self._slopes: Tensor | None = None
+        self._samples_of_row = torch.empty(0)
+        for gpt in chunks:
+            for layer in gpt.decoder.layers:
+                layer.register_forward_pre_hook(self._enter_layer, with_kwargs=True)
+                router = layer.mlp.router
+                router.routing = partial(self._routing, router.routing, layer.layer_number - 1)
 
-    def zeros(self) -> Tensor:
-        shape = (self.config.num_layers, self.config.num_moe_experts)
-        return torch.zeros(shape, dtype=torch.int64, device=current_device())
+    def count(self, forward_pass: Callable[[], object]) -> Tensor:
+        """[layers, experts]: how often all ranks choose each expert during the call."""
+        shape = (self._config.num_layers, self._config.num_moe_experts)
+        counts = torch.zeros(shape, dtype=torch.int64, device=current_device())
+        self._counts = counts
+        try:
+            with torch.no_grad():
+                forward_pass()
+        finally:
+            self._counts = None
+        dist.all_reduce(counts)
+        return counts
 
-    def slopes_for(self, counts: Tensor, coefficient: float) -> Tensor:
+    @contextlib.contextmanager
+    def balancing(self, counts: Tensor, coefficient: float) -> Iterator[None]:
+        """Within this, a backward pass also gets the gradient of the load-balancing loss."""
         layers, experts = counts.shape
         choices = counts[0].sum().clamp(min=1).float()
-        tokens = choices / self.config.moe_router_topk
-        return coefficient * experts / layers * counts / choices / tokens
+        tokens = choices / self._config.moe_router_topk
+        self._slopes = coefficient * experts / layers * counts / choices / tokens
+        try:
+            yield
+        finally:
+            self._slopes = None
 
     def _enter_layer(self, layer: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        if self.counts is not None or self.slopes is not None:
-            weights = kwargs["packed_seq_params"].rlpack.packed.multiplicity.T
-            self._weights = weights.chunk(self.tp_group.size())[self.tp_group.rank()].reshape(-1, 1)
+        """A pipeline has several micro-batches alive, so each layer call looks its own up."""
+        if self._counts is None and self._slopes is None:
+            return
+        samples_of_row = kwargs["packed_seq_params"].rlpack.packed.multiplicity.T
+        own_rows = samples_of_row.chunk(self._tp_group.size())[self._tp_group.rank()]
+        self._samples_of_row = own_rows.reshape(-1, 1)
 
     def _routing(
         self, stock: Callable[..., Any], layer: int, logits: Tensor, *args: Any, **kwargs: Any
     ) -> Any:
         probs, chosen = stock(logits, *args, **kwargs)
-        if self.counts is not None:
-            self.counts[layer] += (chosen * self._weights).sum(0)
-        if self.slopes is not None and torch.is_grad_enabled():
-            loss = (logits.flatten(0, -2).float().softmax(-1) * self._weights).sum(0) @ self.slopes[
-                layer
-            ]
+        if self._counts is not None:
+            self._counts[layer] += (chosen * self._samples_of_row).sum(0)
+        if self._slopes is not None and torch.is_grad_enabled():
+            every_prob = logits.flatten(0, -2).float().softmax(-1)
+            loss = (every_prob * self._samples_of_row).sum(0) @ self._slopes[layer]
             probs = MoEAuxLossAutoScaler.apply(probs, loss)
         return probs, chosen

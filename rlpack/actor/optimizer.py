@@ -3,23 +3,33 @@
 import math
 
 import torch
-from megatron.core.distributed import (
-    DistributedDataParallel,
-    DistributedDataParallelConfig,
-    finalize_model_grads,
-)
+from megatron.core.distributed import DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from torch import Tensor
 
-from rlpack.actor.actor import PackedModel
+from rlpack.actor.compat import optimizer as compat
+from rlpack.actor.gradients import where_unchanged
+from rlpack.actor.packed_model import PackedModel
 from rlpack.actor.parallel import cuda_calls
+from rlpack.errors import CallOrderError, InputError
 
 
 class Optimizer:
-    """Run any number of backward passes, then `step`, which also clears the gradient.
+    """AdamW for an `Actor` or a `Critic`. Run any number of backward passes, then `step`.
 
     Gradients are summed over passes, micro-batches and ranks, never averaged. They and the
-    moments are fp32, and the moments are sharded over the data-parallel ranks.
+    moments are fp32, and the moments are sharded over the data-parallel ranks. A gradient that
+    the model already has is kept.
+
+    Args:
+        model: Its parameters that require a gradient are trained.
+        lr: The learning rate, until `step` is given another.
+        weight_decay: On matrices only.
+        clip_grad: The largest gradient norm. 0 turns clipping off.
+        betas: Adam's.
+
+    Raises:
+        InputError: A rate is negative or not finite.
     """
 
     def __init__(
@@ -31,16 +41,16 @@ class Optimizer:
         clip_grad: float = 1.0,
         betas: tuple[float, float] = (0.9, 0.999),
     ) -> None:
-        config, self.model, self.clip_grad, self._reduced = (
-            model.model.config,
-            model,
-            clip_grad,
-            False,
-        )
-        ddp = DistributedDataParallelConfig(
+        _check_rates(lr=lr, weight_decay=weight_decay)
+        model.check_dtype()
+        self.model = model
+        self.clip_grad = clip_grad
+
+        config = model.model.config
+        buffer_config = DistributedDataParallelConfig(
             grad_reduce_in_fp32=True, use_distributed_optimizer=True
         )
-        settings = OptimizerConfig(
+        adam_config = OptimizerConfig(
             lr=lr,
             min_lr=0.0,
             weight_decay=weight_decay,
@@ -51,71 +61,130 @@ class Optimizer:
             params_dtype=config.params_dtype,
             use_distributed_optimizer=True,
         )
+        for parameter in model.parameters():
+            vars(parameter).pop("main_grad", None)  # an earlier optimizer's
         with cuda_calls():
-            model.wrapped = [DistributedDataParallel(config, ddp, chunk) for chunk in model.chunks]
-            self.megatron = get_megatron_optimizer(settings, model.wrapped)
-        self.parts = [
-            part for part in self.megatron.chained_optimizers if not part.is_stub_optimizer
-        ]
+            self._buffers = [
+                compat.GradientBuffers(config, buffer_config, chunk) for chunk in model.chunks
+            ]
+            self._adam = get_megatron_optimizer(adam_config, self._buffers)
+        compat.prepare(self._adam, weight_decay)
+        self.owned = list(compat.owned_ranges(self._adam))
+        """The parts of the parameters that this rank updates, with their state."""
         self.count_from(0)
 
-    def count_from(self, updates: int) -> None:
-        """Set Adam's step counter.
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self._addresses = {parameter: parameter.data_ptr() for parameter in trained}
+        model.gradient_sums.collect()
+        model.on_new_weights = self._take_all_weights
 
-        torch's AdamW, which Megatron uses without Transformer Engine, can be saved and loaded only
-        once its state exists, and needs a counter of its own for each parameter.
-        """
-        self.updates = updates
-        for adam, group in (
-            (part.optimizer, group) for part in self.parts for group in part.param_groups
-        ):
-            if not isinstance(adam, torch.optim.AdamW):
-                group["step"] = updates
-                continue
-            group["fused"] = True
-            for p in group["params"]:
-                state = adam.state[p] or {
-                    "exp_avg": torch.zeros_like(p),
-                    "exp_avg_sq": torch.zeros_like(p),
-                }
-                adam.state[p] = state | {"step": torch.tensor(float(updates), device=p.device)}
-
-    def zero_grad(self) -> None:
-        for chunk in self.model.wrapped:
-            chunk.zero_grad_buffer()
-        self.megatron.zero_grad()
-        self._reduced = False
-
-    def gradients(self) -> dict[str, Tensor]:
-        """The whole gradient under Hugging Face names. Call it after the last backward pass and before `step`."""
-        self._reduce(whole=True)
-        return self.model.gradients()
-
-    def _reduce(self, whole: bool) -> None:
-        if not self._reduced:
-            finalize_model_grads(
-                self.model.wrapped,
-                pg_collection=self.model.model.pg_collection,
-                force_all_reduce=whole,
-            )
-        self._reduced = True
-
-    @torch.no_grad()
     def step(self, lr: float | None = None) -> float:
-        """Update the weights and return the gradient's norm before clipping. If that is not finite, nothing changes."""
+        """Update the weights and clear the gradient. Every rank must call it.
+
+        As in torch, a parameter without a gradient is left alone.
+
+        Args:
+            lr: The learning rate from now on.
+
+        Returns:
+            The gradient's norm before clipping. If it is not finite, no weight changes.
+
+        Raises:
+            CallOrderError: The parameters are no longer the ones that this optimizer was made
+                for, or the gradient holds part of a backward pass that failed.
+        """
+        if lr is not None:
+            _check_rates(lr=lr)
+            for group in self._adam.param_groups:
+                group["lr"] = lr
+        self._collect()
+        if all(parameter.grad is None for parameter in self._addresses):
+            return 0.0
+
         self._reduce(whole=False)
-        for group in self.megatron.param_groups if lr is not None else ():
-            group["lr"] = lr
-        with cuda_calls():
-            self.megatron.prepare_grads()
-            norm = float(self.megatron.get_grad_norm())
+        with torch.no_grad(), cuda_calls():
+            self._adam.prepare_grads()
+            for owned in self.owned:
+                if owned.parameter.grad is None:
+                    owned.master.grad = None
+            norm = float(self._adam.get_grad_norm())
             if math.isfinite(norm):
-                gradients = [
-                    p.grad for group in self.megatron.param_groups for p in group["params"]
-                ]
-                if 0 < self.clip_grad < norm and gradients:
-                    torch._foreach_mul_(gradients, self.clip_grad / norm)
-                self.megatron.step_with_ready_grads()
-                self.updates += 1
+                self._update(norm)
         self.zero_grad()
         return norm
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clear the gradient, as the model's own `zero_grad` does."""
+        for buffers in self._buffers:
+            buffers.zero_grad_buffer()
+        for owned in self.owned:
+            owned.master.grad = None
+        self.model.zero_grad(set_to_none)
+
+    def gradients(self) -> dict[str, Tensor]:
+        """A copy of the gradient so far, summed over ranks, under Hugging Face names.
+
+        Every rank must call it. It changes nothing, so more backward passes may follow.
+        """
+        self._collect()
+        own_parts = {parameter: parameter.main_grad.clone() for parameter in self._addresses}  # type: ignore[attr-defined]
+        self._reduce(whole=True)
+        whole = self.model.gradients()
+        for parameter, own_part in own_parts.items():
+            parameter.main_grad.copy_(own_part)  # type: ignore[attr-defined]
+        return whole
+
+    def count_from(self, updates: int) -> None:
+        """Set the number of updates so far, on which Adam's bias correction depends."""
+        self.updates = updates
+        compat.set_update_count(self._adam, updates)
+
+    @torch.no_grad()
+    def take_changed_weights(self) -> None:
+        """Let the fp32 masters of a bf16 model follow whatever the caller did to its weights."""
+        for owned in self.owned:
+            if owned.parameter.dtype != torch.float32:
+                owned.master.copy_(where_unchanged(owned.master, owned.weights))
+
+    @torch.no_grad()
+    def _take_all_weights(self) -> None:
+        """Loaded weights also replace what a master holds below bf16's precision."""
+        for owned in self.owned:
+            if owned.parameter.dtype != torch.float32:
+                owned.master.copy_(owned.weights)
+
+    def _collect(self) -> None:
+        for name, parameter in self.model.named_parameters():
+            address = self._addresses.get(parameter)
+            if address is None and parameter.requires_grad:
+                raise CallOrderError(
+                    f"{name} was frozen or replaced when this Optimizer was made: make a new one"
+                )
+            if address not in (None, parameter.data_ptr()):
+                raise CallOrderError(
+                    f"{name} has moved since this Optimizer was made, by a cast, an assignment "
+                    "to .data or a newer Optimizer: use one that was made afterwards"
+                )
+        self.model.gradient_sums.refuse_partial()
+        self.model.gradient_sums.collect()
+
+    def _reduce(self, whole: bool) -> None:
+        """Sum over ranks. Unless `whole`, a rank gets only the part that it updates."""
+        groups = self.model.model.pg_collection
+        finalize_model_grads(self._buffers, pg_collection=groups, force_all_reduce=whole)
+
+    def _update(self, norm: float) -> None:
+        gradients = [owned.master.grad for owned in self.owned if owned.master.grad is not None]
+        if 0 < self.clip_grad < norm and gradients:
+            torch._foreach_mul_(gradients, self.clip_grad / norm)
+        self.take_changed_weights()
+        self._adam.step_with_ready_grads()
+        self.updates += 1
+        # Megatron writes through other views, so autograd would not notice that a graph is stale.
+        torch.autograd.graph.increment_version(list(self._addresses))
+
+
+def _check_rates(**rates: float) -> None:
+    for name, rate in rates.items():
+        if not 0 <= rate < math.inf:
+            raise InputError(f"{name} must be finite and not negative, got {rate}")

@@ -7,120 +7,166 @@ from typing import Any
 
 import torch
 
-from rlpack.actor import families
 from rlpack.actor.parallel import Parallel
+from rlpack.errors import InputError, UnsupportedError
+from rlpack.models.family import check_config, experts_of
 from rlpack.ops.chunks import ChunkTable
 from rlpack.packing.batch import Packing
 from rlpack.packing.cost import Cost
+from rlpack.packing.recipes import FP8_RECIPES, RECIPES
 from rlpack.packing.spec import Spec
 
-CPU_ROWS = 4096  # a CPU is no faster with more
-# recipe: the compute capability that Transformer Engine needs for it
-CAPABILITY = {
-    "delayed": (8, 9),
-    "tensorwise": (8, 9),
-    "blockwise": (9, 0),
-    "mxfp8": (10, 0),
-    "nvfp4": (10, 0),
-}
+BACKENDS = ("auto", "torch", "te")
+CPU_ROWS = 4096  # a CPU is no faster with more in a micro-batch
+HOPPER = 9  # the one generation for which torch has blockwise FP8 products
+BLOCKWISE_CUDA = (12, 9)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Build:
+class ModelOptions:
+    """The keyword arguments of `Actor` and `Critic`."""
+
     layout: str = "thd"
+    """`thd`, or `bshd`, which shares no prefixes."""
     share_prefix: bool = True
+    """Compute common prefixes once, where that pays."""
     recipe: str | None = None
     """The alignment. It follows `fp8`, and is blockwise without it."""
     max_tokens: int | None = None
-    """Padded rows of a micro-batch on a rank. None: 8,192, or as many as the longest sample needs."""
+    """Padded rows of a micro-batch on a rank. None: 8,192, or what the longest sample needs."""
     buckets: Sequence[int] = ()
+    """Lengths to pad to, for static shapes."""
     dtype: torch.dtype = torch.float32
+    """Of weights and activations: fp32 or bf16. Autocast does not change it."""
     parallel: Parallel = Parallel()
+    """How the model is split over ranks."""
     fp8: str | None = None
     """The recipe for the layers' matrix products."""
     backend: str = "auto"
-    """`te` or `torch`. auto: Transformer Engine where it can run, except in plain fp32, which it would make TF32."""
+    """`te` or `torch`. auto: Transformer Engine where it can run, but not for plain fp32."""
     recompute: bool = False
     """Keep only each layer's input, and run the layer again in the backward pass."""
     head_chunks: ChunkTable | None = None
+    """Rows of logits at a time."""
     expert_chunks: ChunkTable | None = None
+    """Tokens through a rank's experts at a time."""
 
     @property
     def uses_te(self) -> bool:
-        low_precision = self.dtype != torch.float32 or self.fp8 is not None
-        return self.backend == "te" or (self.backend == "auto" and low_precision and _te_can_run())
+        """Whether the layers are Transformer Engine's."""
+        if self.backend != "auto":
+            return self.backend == "te"
+        # Transformer Engine would compute an fp32 model in TF32.
+        is_low_precision = self.dtype != torch.float32 or self.fp8 is not None
+        return is_low_precision and _te_can_run()
 
-    def packing(self, hf: Any) -> Packing:
-        tp, cp, sequence_parallel = (
-            self.parallel.tp,
-            self.parallel.cp,
-            self.parallel.sequence_parallel,
-        )
-        recipe = self.recipe or self.fp8 or "blockwise"
+    def packing(self, config: Any) -> Packing:
+        """How a model of this Hugging Face config wants its batches, on this machine's device."""
+        parallel = self.parallel
         spec = Spec(
-            recipe=recipe,
-            tp=tp,
-            cp=cp,
-            sequence_parallel=sequence_parallel,
+            recipe=self.recipe or self.fp8 or "blockwise",
+            tp=parallel.tp,
+            cp=parallel.cp,
+            sequence_parallel=parallel.sequence_parallel,
             buckets=tuple(self.buckets),
         )
+        cost = Cost.from_config(config)
+        if not torch.cuda.is_available():
+            cost = replace(cost, enough=CPU_ROWS)
         return Packing(
             spec=spec,
             layout=self.layout,
             share_prefix=self.share_prefix,
             max_tokens=self.max_tokens,
-            cost=replace(
-                Cost.from_config(hf), enough=None if torch.cuda.is_available() else CPU_ROWS
-            ),
+            cost=cost,
+            micro_batch_multiple=parallel.pp if parallel.interleaved else 1,
         )
 
-    def check(self, hf: Any, on_device: bool = True) -> None:
-        """Refuse what cannot run. `on_device` says that this machine is like the one that will run it."""
-        families.check_config(hf, self.parallel)
-        if self.dtype not in (torch.float32, torch.bfloat16):
-            raise ValueError(f"dtype must be torch.float32 or torch.bfloat16, got {self.dtype}")
-        if self.backend not in ("auto", "te", "torch"):
-            raise ValueError(f"unknown backend {self.backend!r}; choose from auto, te, torch")
-        if self.fp8 not in (None, *CAPABILITY):
-            raise ValueError(
-                f"unknown fp8 recipe {self.fp8!r}; choose from {', '.join(CAPABILITY)}"
-            )
-        self.packing(hf)
-        if on_device:
-            self._check_device()
+    def check(self, config: Any, on_device: bool = True) -> None:
+        """Refuse what cannot run.
 
-    def _check_device(self) -> None:
+        Args:
+            config: The model's Hugging Face config.
+            on_device: Whether this machine is like the one that will run the model.
+
+        Raises:
+            InputError: An option is unknown, or the layout does not divide the model.
+            UnsupportedError: rlpack lacks a feature of the model, or the device lacks the recipe.
+        """
+        check_config(config)
+        self._check_layout(config)
+        if self.dtype not in (torch.float32, torch.bfloat16):
+            raise InputError(f"dtype must be torch.float32 or torch.bfloat16, got {self.dtype}")
+        if self.backend not in BACKENDS:
+            raise InputError(f"unknown backend {self.backend!r}; choose from {', '.join(BACKENDS)}")
+        if self.fp8 not in (None, *FP8_RECIPES):
+            raise InputError(
+                f"unknown fp8 recipe {self.fp8!r}; choose from {', '.join(FP8_RECIPES)}"
+            )
+        self.packing(config)
+        if on_device:
+            self._check_backend()
+        if on_device and self.fp8 and torch.cuda.is_available():
+            self._check_gpu(self.fp8)
+
+    def _check_layout(self, config: Any) -> None:
+        parallel = self.parallel
+        experts = experts_of(config)
+        stages = "pp * vpp" if parallel.interleaved else "pp"
+        splits = [
+            ("tp", parallel.tp, "num_attention_heads", config.num_attention_heads),
+            ("tp", parallel.tp, "num_key_value_heads", config.num_key_value_heads),
+            (stages, parallel.pp * parallel.vpp, "num_hidden_layers", config.num_hidden_layers),
+        ]
+        if experts is None:
+            splits.append(("tp", parallel.tp, "intermediate_size", config.intermediate_size))
+        else:
+            splits.append(("tp", parallel.tp, "moe_intermediate_size", experts.width))
+            splits.append(("ep", parallel.ep, "num_experts", experts.count))
+        for axis, ways, name, size in splits:
+            if size % ways:
+                raise InputError(f"{axis}={ways} does not divide the model's {name}={size}")
+
+        if experts is None and parallel.ep > 1:
+            raise InputError(
+                f"ep={parallel.ep} needs a mixture of experts, but {config.model_type} is dense"
+            )
+        if experts is not None and parallel.tp > 1 and not parallel.sequence_parallel:
+            raise InputError("a mixture of experts needs sequence_parallel when tp > 1")
+
+    def _check_backend(self) -> None:
         if self.backend == "te" and not _te_can_run():
-            raise ValueError(
+            raise UnsupportedError(
                 "backend='te' needs a GPU and Transformer Engine, which is rlpack's extra `te`"
             )
-        if self.fp8 is None:
-            return
-        if not self.uses_te and self.fp8 != "blockwise":
-            raise ValueError(
-                f"fp8={self.fp8!r} needs a GPU and Transformer Engine; the torch back end has blockwise"
+        if self.fp8 not in (None, "blockwise") and not self.uses_te:
+            raise UnsupportedError(
+                f"fp8={self.fp8!r} needs a GPU and Transformer Engine; "
+                "the torch back end has blockwise"
             )
-        if self.uses_te and self.expert_chunks:
-            raise ValueError(
+        if self.fp8 and self.uses_te and self.expert_chunks:
+            raise UnsupportedError(
                 "expert_chunks is not implemented with Transformer Engine's FP8: use recompute"
             )
-        if torch.cuda.is_available():
-            has, needs = torch.cuda.get_device_capability(), CAPABILITY[self.fp8]
-            if has < needs or (not self.uses_te and has[0] != 9):
-                wanted = (
-                    f"{needs[0]}.{needs[1]} or more"
-                    if self.uses_te
-                    else "9.0 on the torch back end"
-                )
-                raise ValueError(
-                    f"fp8={self.fp8!r} needs compute capability {wanted}; this GPU has {has[0]}.{has[1]}"
-                )
-            if self.fp8 == "blockwise" and tuple(
-                map(int, (torch.version.cuda or "0").split("."))
-            ) < (12, 9):
-                raise ValueError(
-                    f"fp8='blockwise' needs CUDA 12.9 or later; this torch has {torch.version.cuda}"
-                )
+
+    def _check_gpu(self, recipe: str) -> None:
+        major, minor = torch.cuda.get_device_capability()
+        if self.uses_te:
+            least = RECIPES[recipe].capability
+            fits = (major, minor) >= least
+            wanted = f"{least[0]}.{least[1]} or more"
+        else:
+            fits = major == HOPPER
+            wanted = f"{HOPPER}.0 on the torch back end"
+        if not fits:
+            raise UnsupportedError(
+                f"fp8={recipe!r} needs compute capability {wanted}; this GPU has {major}.{minor}"
+            )
+        cuda = tuple(int(number) for number in (torch.version.cuda or "0").split("."))
+        if recipe == "blockwise" and cuda < BLOCKWISE_CUDA:
+            raise UnsupportedError(
+                f"fp8='blockwise' needs CUDA 12.9 or later; this torch has {torch.version.cuda}"
+            )
 
 
 def _te_can_run() -> bool:

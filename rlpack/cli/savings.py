@@ -6,8 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from rlpack.actor import families
 from rlpack.cli.rollouts import Sample
+from rlpack.models.family import head_dim
+from rlpack.models.hub import read_config
 from rlpack.packing.batch import Packing
 from rlpack.packing.cost import Cost
 from rlpack.packing.planner import Plan, plan
@@ -32,10 +33,10 @@ class ModelShape:
     @classmethod
     def of(cls, folder: Path) -> "ModelShape":
         """Read the shape from a Hugging Face folder's config."""
-        config = families.read_config(folder).get_text_config()
+        config = read_config(folder).get_text_config()
         cost = Cost.from_config(config)
         # `cost.attention` is the ratio of these two, for one layer.
-        attention_work = 2 * config.num_attention_heads * families.head_dim(config)
+        attention_work = 2 * config.num_attention_heads * head_dim(config)
         linear_work = attention_work / cost.attention
         head_work = config.vocab_size * config.hidden_size
         return cls(cost, head_work / (linear_work * config.num_hidden_layers))

@@ -1,20 +1,17 @@
 """Finding a reward function, and calling it so that no failure goes unnoticed."""
 
-import importlib.util
 import inspect
 import math
-import sys
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 from rlpack.data import graders
 from rlpack.data.deadline import Expired, deadline
 from rlpack.data.examples import Example
 from rlpack.data.fingerprint import fingerprint
 from rlpack.data.graders import exact, gsm8k
-from rlpack.errors import RewardError, SettingError
+from rlpack.data.user_code import load_named
+from rlpack.errors import RewardError
 
 __all__ = ["Reward", "exact", "gsm8k"]
 
@@ -45,7 +42,8 @@ class Reward:
         elif function in BUILT_IN_FUNCTIONS:
             self.function = BUILT_IN_FUNCTIONS[function]
         else:
-            self._module, self.function = _load(function)
+            setting = f"reward.function={function}"
+            self._module, self.function = load_named(setting, function, FILE_MODULE_NAME)
         self.wants_row = "row" in inspect.signature(self.function).parameters
 
     def check(self, examples: Sequence[Example]) -> None:
@@ -94,39 +92,3 @@ def _failure(what: str, example: Example, response: str) -> RewardError:
         f"  prompt: {example.prompt!r}\n"
         f"  response: {response!r}"
     )
-
-
-def _load(name: str) -> tuple[ModuleType, Callable[..., float]]:
-    source, _, attribute = name.rpartition(":")
-    if not source:
-        raise SettingError(
-            f"reward.function={name} is not gsm8k, exact, file.py:name or module:name"
-        )
-    try:
-        module = _import(source)
-    except (Exception, SystemExit) as error:
-        raise SettingError(f"reward.function={name}: loading {source} raised {error!r}") from error
-    function: Any = getattr(module, attribute, None)
-    if not callable(function):
-        raise SettingError(f"reward.function={name}: {source} has no function {attribute}")
-    return module, function
-
-
-def _import(source: str) -> ModuleType:
-    if not source.endswith(".py"):
-        _allow_imports_from(Path())
-        return importlib.import_module(source)
-    path = Path(source).expanduser().absolute()
-    _allow_imports_from(path.parent)
-    spec: Any = importlib.util.spec_from_file_location(FILE_MODULE_NAME, path)
-    module = importlib.util.module_from_spec(spec)
-    # Pickle must find the module, for a reward function that uses a process pool.
-    sys.modules[FILE_MODULE_NAME] = module
-    spec.loader.exec_module(module)
-    return module
-
-
-def _allow_imports_from(folder: Path) -> None:
-    entry = str(folder.resolve())
-    if entry not in sys.path:
-        sys.path.append(entry)

@@ -10,15 +10,8 @@ from functools import cached_property
 from math import gcd, lcm
 
 from rlpack.packing.arrays import Ints, check_positive
+from rlpack.packing.recipes import RECIPES
 
-RECIPES = {  # name: (g, r)
-    "none": (1, 1),
-    "delayed": (16, 8),
-    "tensorwise": (16, 8),
-    "blockwise": (16, 128),
-    "mxfp8": (32, 32),
-    "nvfp4": (128, 128),
-}
 LAYOUTS = ("thd", "bshd")
 
 
@@ -65,7 +58,7 @@ class Spec:
 
     @cached_property
     def _row_multiple(self) -> int:
-        g, r = RECIPES[self.recipe]
+        g, r = RECIPES[self.recipe][:2]
         return lcm(self.cp * lcm(g, self._sequence_shards * r), self.total_multiple)
 
     def slots(self, lengths: Ints) -> Ints:

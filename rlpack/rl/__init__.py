@@ -1,1 +1,1 @@
-"""Advantages and losses, as pure functions."""
+"""Episodes, advantages and objectives."""

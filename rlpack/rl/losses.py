@@ -1,45 +1,83 @@
-"""Per-token losses. Each token carries its weight in the whole mini-batch, so any split adds up to the same loss."""
+"""The built-in objectives.
+
+Each token carries its weight in the whole mini-batch, so any split adds up to the same loss. A
+token of weight 0 counts for nothing, whatever its other fields hold.
+"""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from rlpack.errors import InputError
+from rlpack.ops.objective import Objective, Terms, TokenObjective
+
 AGGREGATIONS = ("token_mean", "sequence_mean")
+MAX_LOG_RATIO = 20.0  # far past any clip, and far from overflow
 
 
 def token_weights(mask: Tensor, aggregation: str) -> Tensor:
-    """[B, S] weights that add up to 1 over the mask."""
+    """[B, S] weights that add up to 1 under a 0/1 mask.
+
+    Args:
+        mask: [B, S].
+        aggregation: `token_mean` weighs all tokens alike, `sequence_mean` all samples.
+
+    Raises:
+        InputError: The aggregation is unknown.
+    """
     if aggregation not in AGGREGATIONS:
-        raise ValueError(
+        raise InputError(
             f"unknown aggregation {aggregation!r}; choose from {', '.join(AGGREGATIONS)}"
         )
+    mask = mask.bool()  # a half-precision mask would count wrongly past 256
     if aggregation == "token_mean":
         return mask / mask.sum().clamp(min=1)
-    return mask / (mask.sum(1, keepdim=True) * mask.any(1).sum()).clamp(min=1)
+    samples = mask.any(1).sum()
+    return mask / (mask.sum(1, keepdim=True) * samples).clamp(min=1)
 
 
 def kl_estimate(log_probs: Tensor, reference: Tensor) -> Tensor:
-    """r - 1 - log r with r = reference / policy: unbiased, and never negative."""
-    log_ratio = (reference - log_probs).clamp(max=20)
+    """r - 1 - log r for each token, with r = reference / policy: unbiased, and never negative."""
+    log_ratio = (reference - log_probs).clamp(max=MAX_LOG_RATIO)
     return log_ratio.expm1() - log_ratio
 
 
+def where_weighted(weights: Tensor | float, values: Tensor) -> Tensor:
+    """`values`, with 0 where the weight is 0. Multiplying would let NaN and infinity through."""
+    return torch.where(torch.as_tensor(weights, device=values.device) != 0, values, 0)
+
+
 @dataclass(frozen=True, kw_only=True)
-class PolicyLoss:
+class PolicyLoss(TokenObjective):
     """PPO's clipped objective, which GRPO shares."""
 
     clip: float = 0.2
+    """Of the probability ratio."""
     kl_coef: float = 0.0
+    """A penalty towards the reference."""
     entropy_coef: float = 0.0
+    """A bonus."""
+    importance_sampling: bool = False
+    """Whether a run passes the rollout's log-probs, to correct for its gap to the actor."""
     importance_cap: float = 2.0
+    """Where that correction is truncated."""
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        names = ["weights", "advantages", "old_log_probs"]
+        if self.kl_coef:
+            names.append("reference_log_probs")
+        if self.importance_sampling:
+            names.append("rollout_log_probs")
+        return tuple(names)
 
     @property
     def needs_every_sample(self) -> bool:
-        """Whether a token with no advantage still has a gradient."""
         return bool(self.kl_coef or self.entropy_coef)
 
-    def __call__(
+    def evaluate(
         self,
         log_probs: Tensor,
         entropy: Tensor,
@@ -49,32 +87,82 @@ class PolicyLoss:
         old_log_probs: Tensor | None = None,
         reference_log_probs: Tensor | None = None,
         rollout_log_probs: Tensor | None = None,
-    ) -> Tensor:
-        """Without old log-probs the step is on-policy. Rollout log-probs turn truncated importance sampling on."""
-        old = log_probs.detach() if old_log_probs is None else old_log_probs
-        ratio = (log_probs - old).clamp(max=20).exp()
-        loss = -torch.minimum(
-            ratio * advantages, ratio.clamp(1 - self.clip, 1 + self.clip) * advantages
-        )
+    ) -> Terms:
+        """Each token's loss, and as `clipped_share` whether the clip took its gradient.
+
+        Args:
+            log_probs: [n], like all the others.
+            entropy: Of the distribution that each token was drawn from.
+            weights: From `token_weights`.
+            advantages: Of each token.
+            old_log_probs: From before the step's first update. Without them it is on-policy.
+            reference_log_probs: For the KL penalty.
+            rollout_log_probs: They turn truncated importance sampling on.
+
+        Raises:
+            InputError: There is a KL penalty and no reference.
+        """
+        log_probs = where_weighted(weights, log_probs)
+        advantages = where_weighted(weights, advantages)
+        if old_log_probs is None:
+            old_log_probs = log_probs.detach()
+        old_log_probs = where_weighted(weights, old_log_probs)
+
+        ratio = (log_probs - old_log_probs).clamp(max=MAX_LOG_RATIO).exp()
+        gain = ratio * advantages
+        clipped_gain = ratio.clamp(1 - self.clip, 1 + self.clip) * advantages
+        loss = -torch.minimum(gain, clipped_gain)
+
         if rollout_log_probs is not None:
-            loss = loss * (old - rollout_log_probs).exp().clamp(max=self.importance_cap)
+            log_gap = old_log_probs - where_weighted(weights, rollout_log_probs)
+            loss = loss * log_gap.exp().clamp(max=self.importance_cap)
         if self.kl_coef:
             if reference_log_probs is None:
-                raise ValueError(f"kl_coef={self.kl_coef} needs reference_log_probs")
+                raise InputError(f"kl_coef={self.kl_coef} needs reference_log_probs")
+            reference_log_probs = where_weighted(weights, reference_log_probs)
             loss = loss + self.kl_coef * kl_estimate(log_probs, reference_log_probs)
-        return weights * (loss - self.entropy_coef * entropy)
+        loss = loss - self.entropy_coef * where_weighted(weights, entropy)
+        return Terms(weights * loss, {"clipped_share": clipped_gain < gain})
 
 
 @dataclass(frozen=True, kw_only=True)
-class ValueLoss:
-    """Squared error, which gains nothing from moving further than `clip` from the old value."""
+class ValueLoss(TokenObjective):
+    """A critic's squared error, which gains nothing from moving far from the old value."""
 
     clip: float = 0.5
+    """How far a value may move in a step."""
 
-    def __call__(
+    @property
+    def fields(self) -> tuple[str, ...]:
+        return ("weights", "returns", "old_values")
+
+    def evaluate(
         self, values: Tensor, *, weights: Tensor, returns: Tensor, old_values: Tensor
-    ) -> Tensor:
+    ) -> Terms:
+        """Each token's loss. All arguments are [n]."""
+        values = where_weighted(weights, values)
+        returns = where_weighted(weights, returns)
+        old_values = where_weighted(weights, old_values)
         clipped = values.clamp(old_values - self.clip, old_values + self.clip)
-        return (
-            weights * torch.maximum((values - returns).square(), (clipped - returns).square()) / 2
-        )
+        error = torch.maximum((values - returns).square(), (clipped - returns).square())
+        return Terms(weights * error / 2)
+
+
+class OnPolicy(Objective):
+    """An objective in a step's only update, where the old log-probs are the update's own."""
+
+    def __init__(self, objective: Objective) -> None:
+        self.objective = objective
+        self.whole_samples = objective.whole_samples
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        return tuple(name for name in self.objective.fields if name != "old_log_probs")
+
+    @property
+    def needs_every_sample(self) -> bool:
+        return self.objective.needs_every_sample
+
+    def evaluate(self, log_probs: Tensor, entropy: Tensor, **fields: Any) -> Terms:
+        fields["old_log_probs"] = log_probs.detach()
+        return self.objective.evaluate(log_probs, entropy, **fields)

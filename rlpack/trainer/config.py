@@ -14,59 +14,33 @@ from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from rlpack.errors import SettingError
 from rlpack.trainer.schema import TINY, Config
 
 CONFIGS = Path(__file__).parents[1] / "configs"
+GROUPS = ("algorithm", "preset")
 
 
 def load(overrides: Sequence[str] = (), file: Path | None = None) -> Config:
-    """From weakest to strongest: the schema, the algorithm, the preset, `file`, then KEY=VALUE overrides."""
-    store = ConfigStore.instance()
-    store.store("schema", Config)
+    """Compose a run's settings.
+
+    From weakest to strongest: the schema, the algorithm, the preset, `file`, then `overrides`.
+
+    Args:
+        overrides: KEY=VALUE in Hydra's syntax, where text needs no inner quotes.
+        file: YAML.
+
+    Raises:
+        SettingError: A key is unknown, a value is out of range, or two settings conflict.
+    """
     try:
-        settings = (yaml.safe_load(file.read_bytes()) if file else None) or {}
-        if not isinstance(settings, dict):
-            raise ValueError(f"{file} must hold keys and values")
-        overrides = [_as_typed(override) for override in overrides]
-        given = {override.split("=")[0] for override in overrides}
-        groups = [
-            f"{k}={settings.pop(k)}"
-            for k in ("algorithm", "preset")
-            if isinstance(settings.get(k), str)
-        ]
-        if isinstance(settings.get("algorithm"), dict) and "name" in settings["algorithm"]:
-            groups.append(f"algorithm={settings['algorithm'].pop('name')}")
-        overrides = [*(group for group in groups if group.split("=")[0] not in given), *overrides]
-        store.store("your_file", settings)
-        with initialize_config_dir(str(CONFIGS), version_base="1.3"):
-            composed = compose("train", overrides)
-            if composed.model.name == TINY and not any(
-                override.startswith("preset=") for override in overrides
-            ):
-                composed = compose("train", ["preset=tiny", *overrides])
-        config = cast(
-            Config, OmegaConf.to_object(OmegaConf.merge(Config, OmegaConf.to_container(composed)))
-        )
+        config = _compose([_as_typed(override) for override in overrides], _read(file))
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
-        cause = error.__cause__ if isinstance(error.__cause__, OmegaConfBaseException) else error
-        key = getattr(cause, "full_key", None)
-        message = str(cause).split("\n    full_key")[0].split("\nConfig search path")[0].strip()
-        raise ValueError(f"bad setting{f' {key}' if key else ''}: {message}") from None
-    _check(config)
+        raise SettingError(_explain(error)) from None
+    _check_values(config)
+    _check_combinations(config)
+    _fill_in(config)
     return config
-
-
-def _as_typed(override: str) -> str:
-    """Keep text as it is, where Hydra would refuse ~/données and read 2024_01 as a number."""
-    key, _, value = override.partition("=")
-    if key == "algorithm.name":  # an algorithm brings its own defaults
-        return f"algorithm={value}"
-    is_text = any(
-        name == key and field.type in (str, str | None) for name, _, field in leaves(Config())
-    )
-    if is_text and value not in ("", "null") and value[0] not in "'\"":
-        return f"{key}={QuotedString(value, Quote.single).with_quotes()}"
-    return override
 
 
 def leaves(section: Any, prefix: str = "") -> Iterator[tuple[str, Any, dataclasses.Field[Any]]]:
@@ -79,36 +53,104 @@ def leaves(section: Any, prefix: str = "") -> Iterator[tuple[str, Any, dataclass
             yield prefix + field.name, value, field
 
 
-def _check(config: Config) -> None:
+def rank_count(config: Config) -> int:
+    """The workers that hold the actor."""
+    parallel = config.parallel
+    return (parallel.dp or 1) * parallel.tp * parallel.pp * parallel.cp
+
+
+def _read(file: Path | None) -> dict[str, Any]:
+    settings = yaml.safe_load(file.read_bytes()) if file else None
+    if settings is not None and not isinstance(settings, dict):
+        raise SettingError(f"{file} must hold keys and values")
+    return settings or {}
+
+
+def _compose(overrides: list[str], from_file: dict[str, Any]) -> Config:
+    # Hydra takes the choice of a group only as an override.
+    choices = {}
+    for group in GROUPS:
+        if isinstance(from_file.get(group), str):
+            choices[group] = from_file.pop(group)
+    if "name" in (from_file.get("algorithm") or {}):
+        choices["algorithm"] = from_file["algorithm"].pop("name")
+    given = {override.partition("=")[0] for override in overrides}
+    chosen = [f"{group}={choice}" for group, choice in choices.items() if group not in given]
+
+    store = ConfigStore.instance()
+    store.store("schema", Config)
+    store.store("your_file", from_file)
+    with initialize_config_dir(str(CONFIGS), version_base="1.3"):
+        composed = compose("train", [*chosen, *overrides])
+        if composed.model.name == TINY and "preset" not in given | choices.keys():
+            composed = compose("train", ["preset=tiny", *chosen, *overrides])
+    # Merging into the schema again refuses a key that was added with a plus sign.
+    checked = OmegaConf.merge(Config, OmegaConf.to_container(composed))
+    return cast(Config, OmegaConf.to_object(checked))
+
+
+def _as_typed(override: str) -> str:
+    """Keep text as it is, where Hydra would refuse ~/données and read 2024_01 as a number."""
+    key, _, value = override.partition("=")
+    if key == "algorithm.name":  # an algorithm brings its own defaults
+        return f"algorithm={value}"
+    text_keys = {name for name, _, field in leaves(Config()) if field.type in (str, str | None)}
+    is_bare_text = value not in ("", "null") and value[0] not in "'\""
+    if key in text_keys and is_bare_text:
+        return f"{key}={QuotedString(value, Quote.single).with_quotes()}"
+    return override
+
+
+def _explain(error: BaseException) -> str:
+    """Hydra's message, without its lines on Hydra's own state."""
+    if isinstance(error.__cause__, OmegaConfBaseException):
+        error = error.__cause__
+    message = str(error).partition("\n    full_key")[0].partition("\nConfig search path")[0]
+    key = getattr(error, "full_key", None)
+    subject = f"bad setting {key}" if key else "bad setting"
+    return f"{subject}: {message.strip()}"
+
+
+def _check_values(config: Config) -> None:
     for key, value, field in leaves(config):
-        if value not in (choices := field.metadata.get("choices", (value,))):
-            raise ValueError(
-                f"{key}={value} is not one of {', '.join(str(c) for c in choices if c is not None)}"
-            )
-        low, high = field.metadata.get("range", (None, None))
-        if value is not None and low is not None and not low <= value <= high:
-            raise ValueError(f"{key}={value} must be between {low} and {high}")
-    algorithm, rollout, parallel = config.algorithm, config.rollout, config.parallel
+        choices = field.metadata.get("choices")
+        if choices is not None and value not in choices:
+            named = ", ".join(choice for choice in choices if choice is not None)
+            raise SettingError(f"{key}={value} is not one of {named}")
+        if value is not None and "range" in field.metadata:
+            low, high = field.metadata["range"]
+            if not low <= value <= high:
+                raise SettingError(f"{key}={value} must be between {low} and {high}")
+
+
+def _check_combinations(config: Config) -> None:
+    algorithm = config.algorithm
+    rollout = config.rollout
     if algorithm.name == "grpo" and rollout.group < 2:
-        raise ValueError(
+        raise SettingError(
             "algorithm=grpo compares responses to one prompt, so it needs rollout.group of 2 or more"
         )
     if algorithm.mini_batches > rollout.prompts:
-        raise ValueError(
-            f"algorithm.mini_batches={algorithm.mini_batches} exceeds rollout.prompts={rollout.prompts}"
+        raise SettingError(
+            f"algorithm.mini_batches={algorithm.mini_batches} "
+            f"exceeds rollout.prompts={rollout.prompts}"
         )
     if config.data.eval_path and config.data.holdout:
-        raise ValueError("set data.eval_path or data.holdout, not both")
+        raise SettingError("set data.eval_path or data.holdout, not both")
     if config.model.name == TINY and (config.data.path or config.data.eval_path):
-        raise ValueError(
+        raise SettingError(
             "the tiny model knows only its built-in task: set model.name to train on your data"
         )
+
+
+def _fill_in(config: Config) -> None:
+    """Give the settings that follow from others their values."""
     if config.model.fp8 == "none":
         config.model.fp8 = None
-    if algorithm.importance_sampling is None:
-        algorithm.importance_sampling = rollout.quantization is not None
-    parallel.dp = parallel.dp or parallel.ep // math.gcd(parallel.ep, parallel.cp)
-
-
-def rank_count(config: Config) -> int:
-    return (config.parallel.dp or 1) * config.parallel.tp * config.parallel.pp * config.parallel.cp
+    if config.algorithm.importance_sampling is None:
+        # An FP8 actor rounds its activations too, which no rollout does.
+        precisions_differ = bool(config.rollout.quantization or config.model.fp8)
+        config.algorithm.importance_sampling = precisions_differ
+    parallel = config.parallel
+    if parallel.dp is None:  # experts are spread over the context-parallel ranks first
+        parallel.dp = parallel.ep // math.gcd(parallel.ep, parallel.cp)

@@ -4,26 +4,58 @@ from pathlib import Path
 
 import torch
 
-from rlpack.actor import checkpoint, families
-from rlpack.actor.actor import Actor
-from rlpack.trainer.folder import RunFolder
+import rlpack
+from rlpack.actor.checkpoint.opening import open_checkpoint
+from rlpack.errors import CheckpointError, RunFolderError
+from rlpack.models import hub
+from rlpack.trainer.folder import STATE, RunFolder
+
+PLAIN_FORMATS = {"bf16": torch.bfloat16, "fp32": torch.float32}
 
 
-def export_run(run: Path, target: Path, format: str = "bf16", step: int | None = None) -> None:
-    """`run` is an output folder or one of its checkpoints. `format` is bf16, fp32, or one of rlpack.quant's."""
-    if (run / "state.json").is_file():
-        run, step = run.resolve().parents[1], int(run.resolve().name.removeprefix("step_"))
+def export_run(run: Path, target: Path, format: str | None = None, step: int | None = None) -> None:
+    """Write a run's actor for transformers and servers to load.
+
+    Args:
+        run: An output folder, or one of its checkpoints.
+        target: A new or empty folder.
+        format: `bf16`, `fp32`, or one of `Actor.save_pretrained`'s, which keep the rest in bf16.
+            None keeps the dtype that the run computed in. Anything narrower can round most of a
+            short training away.
+        step: By default the last that has a checkpoint.
+
+    Raises:
+        RunFolderError: The step has no checkpoint, or the target is not empty.
+        CheckpointError: A file of the run is damaged or unsafe.
+    """
+    if (run / STATE).is_file():
+        checkpoint = run.resolve()
+        run = checkpoint.parents[1]
+        step = int(checkpoint.name.removeprefix("step_"))
     folder = RunFolder(run)
-    if not (steps := folder.steps()) or step not in (None, *steps):
-        raise ValueError(
-            f"{run} has no checkpoint{f' of step {step}, only {steps}' if steps else ''}"
-        )
+    steps = folder.steps()
+    if not steps:
+        raise RunFolderError(f"{run} has no checkpoint")
+    if step not in (None, *steps):
+        raise RunFolderError(f"{run} has no checkpoint of step {step}, only {steps}")
     if target.exists() and any(target.iterdir()):
-        raise ValueError(f"{target} is not empty")
-    actor = Actor(families.read_config(folder.model), backend="torch")
+        raise RunFolderError(f"{target} is not empty")
+
+    step = step or steps[-1]
+    folder.verify_model()
+    try:
+        folder.verify(step)
+    except CheckpointError as error:
+        raise CheckpointError(f"{error}. The run has steps {steps}; choose with --step") from error
+    config = hub.read_config(folder.model)
+    stored = open_checkpoint(folder.checkpoint(step) / "actor", config)
+    actor = rlpack.Actor(config, backend="torch")
+    actor.fill_weights(stored.tensors())
     actor.folder = folder.model
-    checkpoint.load(folder.checkpoint(step or steps[-1]) / "actor", actor)
-    quantization = None if format in ("bf16", "fp32") else format
-    actor.save_pretrained(
-        target, quantization, dtype=torch.float32 if format == "fp32" else torch.bfloat16
-    )
+
+    if format is None:
+        actor.save_pretrained(target, dtype=stored.dtype)
+    elif format in PLAIN_FORMATS:
+        actor.save_pretrained(target, dtype=PLAIN_FORMATS[format])
+    else:
+        actor.save_pretrained(target, format, dtype=torch.bfloat16)

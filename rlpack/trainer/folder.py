@@ -1,171 +1,174 @@
-"""A run's output folder: whose it is, and its checkpoints.
+"""A run's output folder, format 2.
 
-run.json                format version, and the settings that identify the run
+run.json                the format, the run's identity, and checksums of model/
 model/                  the Hugging Face config and tokenizer
 checkpoints/step_N/     actor/, critic/ and state.json; it has this name only once it is whole
 """
 
-import contextlib
-import hashlib
 import json
+import logging
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from rlpack.actor.checkpoint.opening import open_checkpoint
+from rlpack.errors import CheckpointError, RunFolderError
+from rlpack.integrity import file_checksum, flush, read_json, verify_file, write_whole
+from rlpack.models import hub
+from rlpack.models.saving import copy_companions
+from rlpack.trainer.identity import Identity
 
-from rlpack.actor.hub import COMPANIONS
-from rlpack.trainer.config import leaves
-from rlpack.trainer.schema import TINY, Config
+log = logging.getLogger("rlpack")
 
-FORMAT = 1
-OWN_NAMES = ("metrics.jsonl", "checkpoints", "model", "tensorboard", "progress.png")
-# Settings that may change when a run resumes. The data counts by its content.
-FREE = (
-    "parallel.",
-    "packing.",
-    "trainer.",
-    "ray.",
-    "data.",
-    "rollout.workers",
-    "rollout.batch_size",
-    "algorithm.skip",
-    "model.recompute",
-    "model.backend",
-    "model.head_chunks",
-    "model.expert_chunks",
-)
-
-
-def identity(config: Config, data_digest: str) -> dict[str, Any]:
-    return {key: value for key, value, _ in leaves(config) if not key.startswith(FREE)} | {
-        "data": data_digest
-    }
-
-
-def default_path(config: Config, data_digest: str) -> Path:
-    """The same command leads to the same folder, and so resumes."""
-    settings = repr((identity(config, data_digest), config.parallel, config.packing))
-    name = f"{Path(config.model.name).name}-{config.algorithm.name}-{hashlib.sha256(settings.encode()).hexdigest()[:8]}"
-    return Path("outputs", name)
-
-
-def write_whole(path: Path, text: str) -> None:
-    """After a crash the file holds the old text or the new."""
-    partial = path.with_name(f"{path.name}.partial")
-    partial.write_text(text, encoding="utf-8")
-    _flush(partial)
-    partial.replace(path)
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def _read_versioned(path: Path) -> dict[str, Any]:
-    try:
-        stored = json.loads(path.read_bytes())
-        version = stored["format"]
-    except (ValueError, KeyError, TypeError) as error:
-        raise ValueError(f"{path} is not rlpack's, or is damaged: {error!r}") from None
-    if version != FORMAT:
-        raise ValueError(
-            f"{path} has format {version}, but this rlpack reads format {FORMAT}: upgrade rlpack"
-        )
-    return stored
+FORMAT = 2
+RECORD = "run.json"
+STATE = "state.json"
+METRICS = "metrics.jsonl"
+OWN_NAMES = (METRICS, "checkpoints", "model", "tensorboard", "progress.png")
 
 
 class RunFolder:
+    """The files of one run."""
+
     def __init__(self, path: Path) -> None:
         self.path = path.expanduser().resolve()
-        self.model, self.checkpoints = self.path / "model", self.path / "checkpoints"
+        self.model = self.path / "model"
+        self.checkpoints = self.path / "checkpoints"
 
-    @contextlib.contextmanager
-    def claim(self, config: Config, data_digest: str, model: Path) -> Iterator[None]:
-        """Hold the folder for this run. One that belongs to another is refused and left as it is."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = FileLock(self.path / ".lock").acquire(blocking=False)
-        except Timeout:
-            raise ValueError(f"another run is using {self.path}") from None
-        with lock:
-            mine, record = identity(config, data_digest), self.path / "run.json"
-            if record.exists():
-                # A setting added since the run began had its default then.
-                theirs = identity(Config(), "") | _read_versioned(record)["identity"]
-                changed = [
-                    f"{key} was {theirs[key]}, not {value}"
-                    for key, value in mine.items()
-                    if theirs[key] != value
-                ]
-                if changed and (self.steps() or self._has_metrics()):
-                    raise ValueError(
-                        f"{self.path} belongs to another run: {'; '.join(changed)}. Set trainer.output_dir"
-                    )
-            elif taken := [name for name in OWN_NAMES if (self.path / name).exists()]:
-                raise ValueError(
-                    f"{self.path} holds {taken[0]} but no run.json. Set another trainer.output_dir"
+    def read_record(self) -> dict[str, Any]:
+        """What run.json holds, in whichever format it has."""
+        return _read_versioned(self.path / RECORD)
+
+    def write_record(self, identity: Identity, is_default: bool, with_model: bool) -> None:
+        """`is_default` says that the folder was not named, so that the command may look for it."""
+        files = sorted(self.model.iterdir()) if with_model else []
+        record = {
+            "format": FORMAT,
+            "is_default": is_default,
+            "identity": identity.to_json(),
+            "model_files": {file.name: file_checksum(file) for file in files if file.is_file()},
+        }
+        write_whole(self.path / RECORD, json.dumps(record, indent=2))
+
+    def refuse_foreign_files(self) -> None:
+        """For a folder without a record: raise a `RunFolderError` if a run would overwrite files."""
+        for name in OWN_NAMES:
+            if (self.path / name).exists():
+                raise RunFolderError(
+                    f"{self.path} holds {name} but no {RECORD}. Set another trainer.output_dir"
                 )
-            write_whole(record, json.dumps({"format": FORMAT, "identity": mine}, indent=2))
-            if not self.steps():
-                self._keep_model(
-                    model, ("*",) if config.model.name == TINY else ("config.json", *COMPANIONS)
-                )
-            yield
 
-    def _keep_model(self, source: Path, patterns: tuple[str, ...]) -> None:
-        if source != self.model:
-            shutil.rmtree(self.model, ignore_errors=True)
-            self.model.mkdir()
-            for file in (file for pattern in patterns for file in source.glob(pattern)):
-                shutil.copyfile(file, self.model / file.name)
+    def has_progress(self) -> bool:
+        """Whether any step was taken here."""
+        metrics = self.path / METRICS
+        return bool(self.steps()) or (metrics.exists() and metrics.stat().st_size > 0)
 
-    def _has_metrics(self) -> bool:
-        return (metrics := self.path / "metrics.jsonl").exists() and metrics.stat().st_size > 0
+    def keep_model(self, source: Path, config: Any, with_weights: bool) -> None:
+        """Copy what an export needs, so that it does not depend on the starting model."""
+        if source == self.model:
+            return
+        shutil.rmtree(self.model, ignore_errors=True)
+        config.save_pretrained(self.model)
+        copy_companions(source, self.model)
+        for file in hub.weight_files(source) if with_weights else []:
+            shutil.copyfile(file, self.model / file.name)
+        for file in self.model.iterdir():
+            flush(file)
+
+    def verify_model(self) -> None:
+        """Raise a `CheckpointError` that names a damaged file in model/."""
+        for name, checksum in self.read_record().get("model_files", {}).items():
+            verify_file(self.model / Path(name).name, checksum)
 
     def steps(self) -> list[int]:
-        names = (path.name.removeprefix("step_") for path in self.checkpoints.glob("step_*"))
-        return sorted(int(name) for name in names if name.isdigit())
+        """Those that have a checkpoint, ascending."""
+        numbers = [path.name.removeprefix("step_") for path in self.checkpoints.glob("step_*")]
+        return sorted(int(number) for number in numbers if number.isdigit())
 
     def checkpoint(self, step: int) -> Path:
-        _read_versioned((path := self.checkpoints / f"step_{step}") / "state.json")
-        return path
+        """The folder of a step's checkpoint."""
+        return self.checkpoints / f"step_{step}"
 
-    def save(
-        self, step: int, write: Callable[[Path], None], state: dict[str, Any], keep: int
-    ) -> None:
-        """Older checkpoints go only once the new one is on disk."""
+    def verify(self, step: int) -> None:
+        """Read a whole checkpoint, and raise a `CheckpointError` that names a damaged file."""
+        checkpoint = self.checkpoint(step)
+        if _read_versioned(checkpoint / STATE).get("step") != step:
+            raise CheckpointError(f"{checkpoint / STATE} is not that of step {step}")
+        config = hub.read_config(self.model)
+        settings = self.read_record()["identity"]
+        has_critic = settings.get("settings", settings)["algorithm.name"] == "ppo"
+        for role in ["actor", "critic"] if has_critic else ["actor"]:
+            open_checkpoint(checkpoint / role, config).verify()
+
+    def last_sound_step(self) -> int:
+        """The newest step whose checkpoint is whole, or 0 if none was saved.
+
+        Newer, damaged checkpoints are set aside as damaged_N, and not deleted.
+
+        Raises:
+            CheckpointError: There are checkpoints, and all are damaged.
+        """
+        damage: dict[int, CheckpointError] = {}
+        for step in reversed(self.steps()):
+            try:
+                self.verify(step)
+            except CheckpointError as error:
+                damage[step] = error
+                continue
+            for damaged, cause in damage.items():
+                aside = self.checkpoints / f"damaged_{damaged}_{os.urandom(4).hex()}"
+                self.checkpoint(damaged).rename(aside)
+                log.warning(f"{cause}\nstep {damaged} is now {aside}; going on from step {step}")
+            return step
+        if damage:
+            causes = "; ".join(map(str, damage.values()))
+            raise CheckpointError(
+                f"no checkpoint is whole: {causes}. Restore one, or remove them to start again"
+            )
+        return 0
+
+    def save(self, step: int, write: Callable[[Path], None], keep: int) -> None:
+        """Have `write` fill a checkpoint. Older ones go only once the new one is on disk.
+
+        Raises:
+            CheckpointError: It cannot be written. The earlier ones are untouched.
+        """
         for leftover in self.checkpoints.glob("partial_*"):
             shutil.rmtree(leftover, ignore_errors=True)
+        # A worker of an earlier attempt may still be writing, so the name is never used twice.
         partial = self.checkpoints / f"partial_{step}_{os.urandom(4).hex()}"
         try:
             partial.mkdir(parents=True)
             write(partial)
-            (partial / "state.json").write_text(
-                json.dumps({"format": FORMAT, "step": step} | state)
-            )
+            (partial / STATE).write_text(json.dumps({"format": FORMAT, "step": step}))
             for path in (*partial.rglob("*"), partial):
-                _flush(path)
+                flush(path)
         except OSError as error:
             shutil.rmtree(partial, ignore_errors=True)
-            free = shutil.disk_usage(self.path).free / 2**20
-            kept = (
-                f"that of step {self.steps()[-1]} is whole"
-                if self.steps()
-                else "there is no earlier one"
-            )
-            raise OSError(
-                f"cannot save step {step}, with {free:,.0f} MiB of disk free; {kept}. {error}"
-            ) from error
-        partial.rename(self.checkpoints / f"step_{step}")
-        _flush(self.checkpoints)
+            raise CheckpointError(f"cannot save step {step}, {self._outlook()}. {error}") from error
+        partial.rename(self.checkpoint(step))
+        flush(self.checkpoints)
         for old in self.steps()[:-keep]:
-            shutil.rmtree(
-                (self.checkpoints / f"step_{old}").rename(self.checkpoints / f"partial_{old}")
-            )
+            # Renamed first, so that a crash leaves no half-deleted step_N.
+            doomed = self.checkpoint(old).rename(self.checkpoints / f"partial_{old}")
+            shutil.rmtree(doomed)
+
+    def _outlook(self) -> str:
+        free_mib = shutil.disk_usage(self.path).free / 2**20
+        steps = self.steps()
+        kept = f"that of step {steps[-1]} is whole" if steps else "there is no earlier one"
+        return f"with {free_mib:,.0f} MiB of disk free; {kept}"
+
+
+def _read_versioned(path: Path) -> dict[str, Any]:
+    stored = read_json(path)
+    version = stored.get("format")
+    if not isinstance(version, int):
+        raise CheckpointError(f"{path} is not rlpack's, or is damaged: it names no format")
+    if not 1 <= version <= FORMAT:
+        raise RunFolderError(
+            f"{path} has format {version}, but this rlpack reads up to {FORMAT}: upgrade rlpack"
+        )
+    return stored

@@ -1,21 +1,27 @@
-"""Every setting of a run. The defaults suit a pretrained model; presets under configs/ change them."""
+"""Every setting of a run. The defaults suit a pretrained model, and presets change them."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
+from rlpack.packing.recipes import RECIPES
+from rlpack.rollout.names import ENGINES
+
 TINY = "tiny"
+MOST_RANKS = 4096  # on one axis; more is a typing mistake
 
 
 def one_of(default: Any, *others: Any) -> Any:
+    """A setting with a few values."""
     return field(default=default, metadata={"choices": (default, *others)})
 
 
 def at_least(low: float, default: Any, at_most: float = 2**31) -> Any:
+    """A setting with a range."""
     return field(default=default, metadata={"range": (low, at_most)})
 
 
 @dataclass(kw_only=True)
-class Chunks:
+class ChunkSettings:
     """Chunk size by token count. Empty lists mean the device's default."""
 
     boundaries: list[int] = field(default_factory=list)
@@ -23,25 +29,25 @@ class Chunks:
 
 
 @dataclass(kw_only=True)
-class Model:
+class ModelSettings:
     name: str = TINY
     """A Hugging Face name or folder. `tiny` is a built-in random model."""
     dtype: str = one_of("auto", "float32", "bfloat16")
     """auto: bfloat16 on a GPU, float32 on a CPU."""
-    fp8: str | None = one_of(None, "none", "blockwise", "delayed", "tensorwise", "mxfp8", "nvfp4")
+    fp8: str | None = one_of(None, *RECIPES)
     """The recipe for the layers' matrix products."""
     backend: str = one_of("auto", "torch", "te")
     """auto: Transformer Engine for bf16 and FP8, where it is installed and there is a GPU."""
     recompute: bool = False
     """Run each layer again in the backward pass, to save memory."""
-    head_chunks: Chunks = field(default_factory=Chunks)
+    head_chunks: ChunkSettings = field(default_factory=ChunkSettings)
     """Rows of logits at a time."""
-    expert_chunks: Chunks = field(default_factory=Chunks)
+    expert_chunks: ChunkSettings = field(default_factory=ChunkSettings)
     """Tokens through an expert at a time."""
 
 
 @dataclass(kw_only=True)
-class Data:
+class DataSettings:
     path: str | None = None
     """Prompts in JSONL, JSON, Parquet or CSV. Without it, a built-in task."""
     eval_path: str | None = None
@@ -57,13 +63,15 @@ class Data:
 
 
 @dataclass(kw_only=True)
-class Reward:
+class RewardSettings:
     function: str | None = None
     """gsm8k, exact, `file.py:name` or `module:name`. With a data file the default is gsm8k."""
 
 
 @dataclass(kw_only=True)
-class Rollout:
+class RolloutSettings:
+    engine: str = one_of(*ENGINES)
+    """What generates."""
     prompts: int = at_least(1, 8)
     """Prompts in a step."""
     group: int = at_least(1, 4)
@@ -81,9 +89,11 @@ class Rollout:
 
 
 @dataclass(kw_only=True)
-class Algorithm:
+class AlgorithmSettings:
     name: str = one_of("ppo", "grpo")
     """Set it with `algorithm=ppo` or `algorithm=grpo`."""
+    objective: str | None = None
+    """Your own, as `file.py:name` or `module:name`. Unset: PPO's clipped objective."""
     epochs: int = at_least(1, 1)
     """Passes over a step's rollouts."""
     mini_batches: int = at_least(1, 1)
@@ -93,13 +103,13 @@ class Algorithm:
     clip: float = at_least(0, 0.2)
     """Of the probability ratio."""
     kl_coef: float = at_least(0, 0.0)
-    """A KL penalty towards the starting model, in the loss; 0.001 for PPO. At 0 no reference is loaded."""
+    """A KL penalty towards the starting model; 0.001 for PPO. At 0 no reference is loaded."""
     entropy_coef: float = at_least(0, 0.0)
     """An entropy bonus."""
     router_coef: float = at_least(0, 0.0)
     """The load-balancing loss of a mixture of experts."""
     importance_sampling: bool | None = None
-    """Correct for the gap between rollout and actor. On by default with a quantised rollout."""
+    """Correct for the gap between rollout and actor. Unset: if they differ in precision."""
     importance_cap: float = at_least(1, 2.0)
     """Where the correction is truncated."""
     skip: bool = True
@@ -113,7 +123,7 @@ class Algorithm:
 
 
 @dataclass(kw_only=True)
-class Optim:
+class OptimSettings:
     lr: float = at_least(0, 2e-6)
     """The actor's AdamW learning rate."""
     critic_lr: float = at_least(0, 1e-5)
@@ -127,12 +137,10 @@ class Optim:
 
 
 @dataclass(kw_only=True)
-class Packing:
+class PackingSettings:
     layout: str = one_of("thd", "bshd")
     """Only thd shares prefixes."""
-    recipe: str | None = one_of(
-        None, "none", "delayed", "tensorwise", "blockwise", "mxfp8", "nvfp4"
-    )
+    recipe: str | None = one_of(None, *RECIPES)
     """The alignment. It follows `model.fp8`, and is blockwise without it."""
     max_tokens: int | None = at_least(1, None)
     """Padded rows of a micro-batch on a rank. Unset: 8,192, or what the longest sample needs."""
@@ -143,25 +151,25 @@ class Packing:
 
 
 @dataclass(kw_only=True)
-class Parallel:
-    dp: int | None = at_least(1, None, at_most=4096)
+class ParallelSettings:
+    dp: int | None = at_least(1, None, at_most=MOST_RANKS)
     """Data-parallel copies. Unset: 1, or as many as `ep` needs."""
-    tp: int = at_least(1, 1, at_most=4096)
+    tp: int = at_least(1, 1, at_most=MOST_RANKS)
     """Tensor parallelism."""
-    pp: int = at_least(1, 1, at_most=4096)
+    pp: int = at_least(1, 1, at_most=MOST_RANKS)
     """Pipeline stages."""
     vpp: int = at_least(1, 1)
     """Interleaved chunks on each stage."""
-    cp: int = at_least(1, 1, at_most=4096)
+    cp: int = at_least(1, 1, at_most=MOST_RANKS)
     """Context parallelism."""
-    ep: int = at_least(1, 1, at_most=4096)
+    ep: int = at_least(1, 1, at_most=MOST_RANKS)
     """Expert parallelism. It must divide dp * cp."""
     sequence_parallel: bool = True
     """Takes effect when tp > 1."""
 
 
 @dataclass(kw_only=True)
-class Trainer:
+class TrainerSettings:
     steps: int = at_least(1, 100)
     """Raise it to extend a finished run."""
     output_dir: str | None = None
@@ -176,10 +184,12 @@ class Trainer:
     """A phase that takes longer counts as stuck."""
     max_restarts: int = at_least(0, 3)
     """After a dead or stuck worker, from one checkpoint."""
+    accept_changes: bool = False
+    """Resume although the model, the data, the reward or the objective has changed."""
 
 
 @dataclass(kw_only=True)
-class Ray:
+class RaySettings:
     address: str | None = None
     """An existing cluster. Unset: a private local one."""
     gpus: bool | None = None
@@ -190,13 +200,13 @@ class Ray:
 class Config:
     seed: int = at_least(0, 0)
     """Fixes the order of prompts, the samples, and the tiny model."""
-    model: Model = field(default_factory=Model)
-    data: Data = field(default_factory=Data)
-    reward: Reward = field(default_factory=Reward)
-    rollout: Rollout = field(default_factory=Rollout)
-    algorithm: Algorithm = field(default_factory=Algorithm)
-    optim: Optim = field(default_factory=Optim)
-    packing: Packing = field(default_factory=Packing)
-    parallel: Parallel = field(default_factory=Parallel)
-    trainer: Trainer = field(default_factory=Trainer)
-    ray: Ray = field(default_factory=Ray)
+    model: ModelSettings = field(default_factory=ModelSettings)
+    data: DataSettings = field(default_factory=DataSettings)
+    reward: RewardSettings = field(default_factory=RewardSettings)
+    rollout: RolloutSettings = field(default_factory=RolloutSettings)
+    algorithm: AlgorithmSettings = field(default_factory=AlgorithmSettings)
+    optim: OptimSettings = field(default_factory=OptimSettings)
+    packing: PackingSettings = field(default_factory=PackingSettings)
+    parallel: ParallelSettings = field(default_factory=ParallelSettings)
+    trainer: TrainerSettings = field(default_factory=TrainerSettings)
+    ray: RaySettings = field(default_factory=RaySettings)

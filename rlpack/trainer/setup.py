@@ -1,130 +1,128 @@
-"""All that a run needs before a worker starts, so that each mistake is refused while that is cheap."""
+"""All that a run needs before a worker starts, so that a mistake is refused while that is cheap."""
 
-import hashlib
 import json
+import logging
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
-from rlpack.actor import families, hub
-from rlpack.actor.options import Build
-from rlpack.actor.parallel import Parallel
-from rlpack.data.prompts import Example, Prompts, read_examples
+from rlpack.data.prompts import Example, Prompts, read_examples, split_holdout
 from rlpack.data.rewards import Reward
-from rlpack.ops.chunks import ChunkTable
+from rlpack.errors import SettingError
+from rlpack.models import hub
+from rlpack.models.family import experts_of
 from rlpack.packing.planner import plan
 from rlpack.trainer import tiny
 from rlpack.trainer.config import rank_count
-from rlpack.trainer.schema import TINY, Chunks, Config
+from rlpack.trainer.objectives import load_objective
+from rlpack.trainer.options import model_options
+from rlpack.trainer.schema import TINY, Config
 
-
-def model_options(config: Config) -> dict[str, Any]:
-    """The keyword arguments of `Actor.from_pretrained`."""
-
-    def table(name: str, chunks: Chunks) -> ChunkTable | None:
-        try:
-            return (
-                ChunkTable(chunks.boundaries, chunks.chunks)
-                if chunks.boundaries or chunks.chunks
-                else None
-            )
-        except ValueError as error:
-            raise ValueError(f"model.{name}: {error}") from None
-
-    model, auto = config.model, "bfloat16" if torch.cuda.is_available() else "float32"
-    return vars(config.packing) | {
-        "dtype": getattr(torch, auto if model.dtype == "auto" else model.dtype),
-        "parallel": Parallel(
-            **{axis: size for axis, size in vars(config.parallel).items() if axis != "dp"}
-        ),
-        "fp8": model.fp8,
-        "backend": model.backend,
-        "recompute": model.recompute,
-        "head_chunks": table("head_chunks", model.head_chunks),
-        "expert_chunks": table("expert_chunks", model.expert_chunks),
-    }
+log = logging.getLogger("rlpack")
 
 
 class Setup:
+    """A run's data, reward, objective, model description and tokenizer, all checked.
+
+    Args:
+        config: The run's settings.
+        scratch: An empty folder, which takes the tiny model.
+
+    Raises:
+        RlpackError: Of the type that names what is wrong.
+    """
+
     def __init__(self, config: Config, scratch: Path) -> None:
-        """`scratch` takes the tiny model."""
-        self.config, build = config, Build(**model_options(config))
-        build.parallel.check_world(rank_count(config))
-        function = config.reward.function or ("gsm8k" if config.data.path else tiny.reward)
-        self.reward = Reward(function, config.trainer.timeout_seconds)
-        training, held_out = self._examples()
-        self.reward.check(training + held_out)
+        self.config = config
+        self.options = model_options(config)
+        self.options.parallel.check_world(rank_count(config))
+        self.objective, self.objective_fingerprint = load_objective(config.algorithm)
 
+        default_reward = "gsm8k" if config.data.path else tiny.reward
+        timeout = config.trainer.timeout_seconds
+        self.reward = Reward(config.reward.function or default_reward, timeout)
+        self.training_examples, self._held_out_examples = _examples(config)
+        self.reward.check(self.training_examples + self._held_out_examples)
+
+        self._open_model(scratch)
+        self.now = datetime.now()
+        """What a chat template's clock shows."""
+        self._tokenize()
+        self._check_budget()
+
+    def set_clock(self, now: datetime) -> None:
+        """Make the prompts those of a run that began at this moment."""
+        self.now = now
+        if "strftime_now" in str(self.tokenizer.chat_template):
+            self._tokenize()
+
+    def _open_model(self, scratch: Path) -> None:
         from transformers import AutoTokenizer
-        from transformers.utils import logging
+        from transformers.utils.logging import disable_progress_bar
 
-        logging.disable_progress_bar()
-        built_in = config.model.name == TINY
-        self.folder = (
-            tiny.save_model(scratch, config.seed)
-            if built_in
-            else families.model_folder(config.model.name)
-        )
-        hf = families.read_config(self.folder)
-        build.check(hf, on_device=config.ray.address is None)
-        hub.Checkpoint(self.folder, hf)
-        if config.algorithm.router_coef and not families.expert_count(hf):
-            raise ValueError(
-                f"algorithm.router_coef needs a mixture of experts, but {hf.model_type} is dense"
+        config = self.config
+        disable_progress_bar()
+        if config.model.name == TINY:
+            self.folder = tiny.save_model(scratch, config.seed)
+        else:
+            self.folder = hub.model_folder(config.model.name)
+        # The workers of someone else's cluster may have devices that this machine lacks.
+        self.options.check(hub.read_config(self.folder), on_device=config.ray.address is None)
+        self.model_config, _ = hub.open_model(self.folder)
+        if config.algorithm.router_coef and experts_of(self.model_config) is None:
+            raise SettingError(
+                "algorithm.router_coef needs a mixture of experts, "
+                f"but {self.model_config.model_type} is dense"
             )
         self.tokenizer = AutoTokenizer.from_pretrained(self.folder)
-        self.stop = _stop_tokens(self.folder, hf, self.tokenizer)
+        self.stop = _stop_tokens(self.folder, self.model_config, self.tokenizer)
 
-        limit = config.data.max_prompt_tokens
-        self.prompts = Prompts(training, self.tokenizer, limit)
-        self.held_out = Prompts(held_out, self.tokenizer, limit).items
-        if config.packing.max_tokens:
-            longest = max(len(ids) for _, ids in self.prompts.items) + config.rollout.max_new_tokens
-            try:
-                plan([longest], build.packing(hf).spec, config.packing.max_tokens)
-            except ValueError as error:
-                raise ValueError(
-                    f"packing.max_tokens cannot hold the longest prompt and response: {error}"
-                ) from None
+    def _tokenize(self) -> None:
+        limit = self.config.data.max_prompt_tokens
+        self.prompts = Prompts(self.training_examples, self.tokenizer, limit, self.now)
+        self.held_out = Prompts(self._held_out_examples, self.tokenizer, limit, self.now).items
 
-    def _examples(self) -> tuple[list[Example], list[Example]]:
-        data = self.config.data
-        columns = data.prompt_column, data.answer_column
-        examples = (
-            read_examples(data.path, *columns) if data.path else tiny.examples(self.config.seed)
+    def _check_budget(self) -> None:
+        budget = self.config.packing.max_tokens
+        if budget is None:
+            return
+        longest_prompt = max(len(prompt) for _, prompt in self.prompts.items)
+        longest = longest_prompt + self.config.rollout.max_new_tokens
+        try:
+            plan([longest], self.options.packing(self.model_config).spec, budget)
+        except ValueError as error:
+            raise SettingError(
+                f"packing.max_tokens cannot hold the longest prompt and response: {error}"
+            ) from None
+
+
+def _examples(config: Config) -> tuple[list[Example], list[Example]]:
+    """Those to train on, and those to evaluate on."""
+    data = config.data
+    columns = (data.prompt_column, data.answer_column)
+    examples = read_examples(data.path, *columns) if data.path else tiny.examples(config.seed)
+    if not data.eval_path:
+        return split_holdout(examples, data.holdout)
+
+    held_out = read_examples(data.eval_path, *columns)
+    trained_on = {str(example.prompt) for example in examples}
+    leaked = sum(str(example.prompt) in trained_on for example in held_out)
+    if leaked:
+        log.warning(
+            f"{leaked} of the {len(held_out)} prompts in data.eval_path are in data.path too, "
+            "so eval_reward will flatter the model. data.holdout keeps prompts apart"
         )
-        if data.eval_path:
-            return examples, read_examples(data.eval_path, *columns)
-        # Repeats of a held-out prompt leave the training set with it.
-        keys = [str(example.prompt) for example in examples]
-        distinct = list(dict.fromkeys(keys))
-        if data.holdout >= len(distinct):
-            raise ValueError(
-                f"data.holdout={data.holdout} leaves none of the {len(distinct)} prompts to train on"
-            )
-        aside = {
-            distinct[i] for i in np.random.default_rng(0).permutation(len(distinct))[: data.holdout]
-        }
-        pairs = list(zip(keys, examples, strict=True))
-        return [e for key, e in pairs if key not in aside], list(
-            {k: e for k, e in pairs if k in aside}.values()
-        )
-
-    def data_digest(self) -> str:
-        """Tells runs on different data apart, wherever the file lies."""
-        digest = hashlib.sha256()
-        for example, ids in self.prompts.items:
-            rewarded = example.row.values if self.reward.wants_row else example.answer
-            digest.update(ids.tobytes() + b"\0" + str(rewarded).encode(errors="replace"))
-        return digest.hexdigest()[:16]
+    return examples, held_out
 
 
-def _stop_tokens(folder: Path, hf: Any, tokenizer: Any) -> tuple[int, ...]:
+def _stop_tokens(folder: Path, config: Any, tokenizer: Any) -> tuple[int, ...]:
+    """A model may name its end in three places, each with one id or several."""
     file = folder / "generation_config.json"
     generation = json.loads(file.read_bytes()) if file.is_file() else {}
-    named = [tokenizer.eos_token_id, hf.eos_token_id, generation.get("eos_token_id")]
-    return tuple(
-        {int(token) for tokens in named if tokens is not None for token in np.ravel(tokens)}
-    )
+    tokens: set[int] = set()
+    for named in (tokenizer.eos_token_id, config.eos_token_id, generation.get("eos_token_id")):
+        if named is not None:
+            tokens.update(np.ravel(named).tolist())
+    return tuple(sorted(tokens))

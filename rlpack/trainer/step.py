@@ -12,185 +12,215 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-from rlpack.data.prompts import Example
+from rlpack.data.prompts import Example, decode_response
+from rlpack.errors import SettingError
+from rlpack.ops.loss_checks import OTHER_FORM, is_per_token
+from rlpack.ops.objective import Objective
+from rlpack.packing.arrays import Ints
 from rlpack.rl.advantages import gae, group_advantages, whiten
-from rlpack.rl.losses import PolicyLoss, ValueLoss, kl_estimate, token_weights
-from rlpack.trainer.rollout import Job, Sample, Sampling
+from rlpack.rl.episodes import Episodes
+from rlpack.rl.losses import OnPolicy, ValueLoss, kl_estimate, token_weights
+from rlpack.rollout.engine import Job, Sample, Sampling
 from rlpack.trainer.setup import Setup
-from rlpack.trainer.team import Team
+from rlpack.trainer.workers import Outcome, Workers
+
+NORM_METRICS = {"actor": "grad_norm", "critic": "critic_grad_norm"}
 
 
 class Step:
     """Steps count from 1. All of a step's randomness derives from the seed and its number."""
 
-    def __init__(self, setup: Setup, team: Team, number: int) -> None:
-        self.setup, self.team, self.number, self.config = setup, team, number, setup.config
-        rollout, algorithm = self.config.rollout, self.config.algorithm
-        self.sampling = Sampling(
+    def __init__(self, setup: Setup, workers: Workers, number: int) -> None:
+        self.setup = setup
+        self.config = setup.config
+        self.workers = workers
+        self.number = number
+        self.updates = 0
+        """The optimizer steps that it has taken so far."""
+        self.has_signal = False
+        """Whether any of its rewards differed from another that it is compared with."""
+
+        rollout = self.config.rollout
+        self._sampling = Sampling(
             group=rollout.group,
             max_new_tokens=rollout.max_new_tokens,
             stop=setup.stop,
             temperature=rollout.temperature,
         )
-        self.loss = PolicyLoss(
-            **{f.name: getattr(algorithm, f.name) for f in dataclasses.fields(PolicyLoss)}
-        )
         self._seconds: dict[str, float] = defaultdict(float)
         self._values: dict[str, list[float]] = defaultdict(list)
 
+    def metrics(self) -> dict[str, Any]:
+        """The step's line of metrics.jsonl. A value that is not finite is None."""
+        line: dict[str, Any] = {"step": self.number}
+        for name, values in self._values.items():
+            mean = sum(values) / len(values)
+            line[name] = mean if math.isfinite(mean) else None
+        return line | self._seconds
+
+    def sync(self) -> None:
+        """Give the rollout the actor's weights."""
+        with self._timed("sync"):
+            self._values["sync_bytes"] = [self.workers.sync()]
+
+    def evaluate(self, name: str) -> None:
+        """Note the mean reward of the likeliest response to each held-out prompt."""
+        with self._timed("eval"):
+            greedy = dataclasses.replace(self._sampling, group=1, temperature=0)
+            jobs = [Job(prompt, seed=()) for _, prompt in self.setup.held_out]
+            samples = self.workers.generate(jobs, greedy)
+            examples = [example for example, _ in self.setup.held_out]
+            self._note(**{name: self._rewards(examples, samples).mean()})
+
+    def train(self) -> None:
+        """Sample episodes, and update the weights on them."""
+        self.workers.received_bytes.clear()
+        episodes = self._sample()
+        with self._timed("score"):
+            episodes = self._with_advantages(episodes)
+            episodes, objective = self._with_log_probs(episodes)
+
+        algorithm = self.config.algorithm
+        generator = np.random.default_rng([self.config.seed, self.number])
+        for _ in range(algorithm.epochs):
+            shuffled_groups = generator.permutation(self.config.rollout.prompts)
+            # A group stays in one mini-batch, so that its prompt is shared.
+            for groups in np.array_split(shuffled_groups, algorithm.mini_batches):
+                members = [np.flatnonzero(episodes.groups == group) for group in groups]
+                self._update(episodes.select(np.concatenate(members)), objective)
+        self._note(batch_bytes=max(self.workers.received_bytes.values()))
+
+    def _sample(self) -> Episodes:
+        count = self.config.rollout.prompts
+        dealt = self.setup.prompts.deal(self.config.seed, (self.number - 1) * count, count)
+        jobs = []
+        for index, (_, prompt) in enumerate(dealt):
+            jobs.append(Job(prompt, seed=(self.config.seed, self.number, index)))
+        with self._timed("rollout"):
+            samples = self.workers.generate(jobs, self._sampling)
+
+        groups = np.arange(count).repeat(self._sampling.group)
+        with self._timed("reward"):
+            rewards = self._rewards([dealt[group][0] for group in groups], samples)
+        responses = [sample.tokens for sample in samples]
+        self._note(reward_mean=rewards.mean(), response_length=fmean(map(len, responses)))
+
+        prompts = [jobs[group].prompt for group in groups]
+        episodes = Episodes.of_responses(prompts, responses, groups, rewards)
+        log_probs = torch.from_numpy(np.concatenate([sample.log_probs for sample in samples]))
+        return episodes.with_fields(rollout_log_probs=episodes.scatter(log_probs))
+
+    def _rewards(self, examples: Sequence[Example], samples: Sequence[Sample]) -> Tensor:
+        rewards = []
+        for example, sample in zip(examples, samples, strict=True):
+            response = decode_response(self.setup.tokenizer, sample.tokens, self.setup.stop)
+            rewards.append(self.setup.reward(example, response))
+        return torch.tensor(rewards)
+
+    def _with_advantages(self, episodes: Episodes) -> Episodes:
+        algorithm = self.config.algorithm
+        rewards = episodes.rewards
+        if algorithm.name == "grpo":
+            advantages = group_advantages(rewards.view(-1, self._sampling.group))
+            self.has_signal = bool(advantages.any())
+            return episodes.with_fields(advantages=episodes.unpadded(advantages.view(-1, 1)))
+
+        self.has_signal = len(rewards) == 1 or bool((rewards != rewards[0]).any())
+        episodes = episodes.with_fields(old_values=self.workers.values(episodes))
+        values = episodes.padded("old_values")
+        advantages, returns = gae(rewards, values, episodes.mask, algorithm.gamma, algorithm.lam)
+        return episodes.with_fields(
+            advantages=episodes.unpadded(whiten(advantages, episodes.mask)),
+            returns=episodes.unpadded(returns),
+        )
+
+    def _with_log_probs(self, episodes: Episodes) -> tuple[Episodes, Objective]:
+        """Add the log-probs that the objective needs from before the update."""
+        algorithm = self.config.algorithm
+        objective = self.setup.objective
+        needed = self._needed(episodes)
+        self._note(skipped_share=1 - len(needed) / len(episodes))
+
+        scorers = {}
+        if "reference_log_probs" in objective.fields:
+            scorers["reference_log_probs"] = self.workers.reference_log_probs
+        if "old_log_probs" in objective.fields:
+            if algorithm.skip and algorithm.epochs * algorithm.mini_batches == 1:
+                objective = OnPolicy(objective)
+            else:
+                scorers["old_log_probs"] = self.workers.actor_log_probs
+        for name, score in scorers.items():
+            log_probs = torch.zeros(len(episodes.tokens))
+            log_probs[episodes.token_numbers(needed)] = score(episodes.select(needed))
+            episodes = episodes.with_fields(**{name: log_probs})
+        return episodes, objective
+
+    def _needed(self, episodes: Episodes) -> Ints:
+        """The episodes that can change the actor's update."""
+        algorithm = self.config.algorithm
+        all_count = self.setup.objective.needs_every_sample or algorithm.router_coef
+        if all_count or not algorithm.skip:
+            return np.arange(len(episodes))
+        return np.flatnonzero(episodes.padded("advantages").any(1))
+
+    def _update(self, episodes: Episodes, objective: Objective) -> None:
+        """Both gradients come before either step, so a failure in one leaves the weights alone."""
+        algorithm = self.config.algorithm
+        # Before any episode is skipped, since those count in the mean too.
+        weights = token_weights(episodes.mask, algorithm.aggregation)
+        episodes = episodes.with_fields(weights=episodes.unpadded(weights))
+        if algorithm.name == "ppo":
+            with self._timed("critic"):
+                value_loss = ValueLoss(clip=algorithm.value_clip)
+                self._note(value_loss=self.workers.critic_backward(episodes, value_loss).loss)
+
+        episodes = episodes.select(self._needed(episodes))
+        with self._timed("actor"):
+            outcome = self.workers.actor_backward(episodes, objective)
+            _check_form(objective, episodes, outcome)
+        with self._timed("optimizer"):
+            warmup = min(self.number / max(self.config.optim.warmup_steps, 1), 1)
+            norms = self.workers.step(warmup)
+        self.updates += 1
+        self._note(**{NORM_METRICS[role]: norm for role, norm in norms.items()})
+        self._note_outcome(episodes, outcome)
+
+    def _note_outcome(self, episodes: Episodes, outcome: Outcome) -> None:
+        self._note(loss=outcome.loss, padding_share=outcome.plan.padding)
+        self._note(**outcome.metrics)
+        trained = episodes.trained
+        if not trained.any():
+            return
+        log_probs, entropy = outcome.outputs
+        old_log_probs = episodes.fields.get("old_log_probs", log_probs)
+        gap = old_log_probs - episodes.fields["rollout_log_probs"]
+        self._note(
+            entropy=entropy[trained].mean(),
+            rollout_gap=gap[trained].abs().mean(),
+            shared_share=1 - outcome.plan.stored / len(episodes.tokens),
+        )
+        if "reference_log_probs" in episodes.fields:
+            kl = kl_estimate(log_probs, episodes.fields["reference_log_probs"])
+            self._note(kl=kl[trained].mean())
+
     @contextlib.contextmanager
-    def timed(self, phase: str) -> Iterator[None]:
+    def _timed(self, phase: str) -> Iterator[None]:
         start = time.perf_counter()
         yield
         self._seconds[f"time_{phase}"] += time.perf_counter() - start
 
-    def note(self, **values: float | Tensor) -> None:
-        """A value noted several times in a step is averaged."""
+    def _note(self, **values: float | Tensor) -> None:
+        """A value that is noted several times in a step is averaged."""
         for name, value in values.items():
             self._values[name].append(float(value))
 
-    def metrics(self) -> dict[str, Any]:
-        means = {name: fmean(values) for name, values in self._values.items()}
-        return (
-            {"step": self.number}
-            | {k: v if math.isfinite(v) else None for k, v in means.items()}
-            | self._seconds
-        )
 
-    def sync(self) -> None:
-        with self.timed("sync"):
-            self._values["sync_bytes"] = [self.team.sync()]
-
-    def evaluate(self, name: str) -> None:
-        """The mean reward of the likeliest response to each held-out prompt."""
-        with self.timed("eval"):
-            greedy = dataclasses.replace(self.sampling, group=1, temperature=0)
-            samples = self.team.generate([Job(ids, ()) for _, ids in self.setup.held_out], greedy)
-            self.note(
-                **{
-                    name: self._rewards(
-                        [example for example, _ in self.setup.held_out], samples
-                    ).mean()
-                }
-            )
-
-    def train(self) -> None:
-        config, group = self.config, self.sampling.group
-        count = config.rollout.prompts
-        dealt = self.setup.prompts.deal(config.seed, (self.number - 1) * count, count)
-        with self.timed("rollout"):
-            jobs = [Job(ids, (config.seed, self.number, i)) for i, (_, ids) in enumerate(dealt)]
-            samples = self.team.generate(jobs, self.sampling)
-        with self.timed("reward"):
-            rewards = self._rewards(
-                [example for example, _ in dealt for _ in range(group)], samples
-            )
-        self.note(
-            reward_mean=rewards.mean(),
-            response_length=fmean(len(sample.tokens) for sample in samples),
-        )
-        data = _tensors([ids for _, ids in dealt for _ in range(group)], samples)
-        with self.timed("score"):
-            self._score(data, rewards)
-        rng = np.random.default_rng([config.seed, self.number])
-        for _ in range(config.algorithm.epochs):
-            for groups in np.array_split(rng.permutation(count), config.algorithm.mini_batches):
-                rows = (
-                    groups[:, None] * group + np.arange(group)
-                ).ravel()  # relatives stay together, to share
-                self._update({name: x[rows] for name, x in data.items()})
-
-    def _rewards(self, examples: Sequence[Example], samples: Sequence[Sample]) -> Tensor:
-        tokens = [
-            s.tokens[: -1 if s.tokens[-1] in self.setup.stop else None].tolist() for s in samples
-        ]
-        texts = [self.setup.tokenizer.decode(ids, skip_special_tokens=True) for ids in tokens]
-        return torch.tensor(
-            [
-                self.setup.reward(example, text)
-                for example, text in zip(examples, texts, strict=True)
-            ]
-        )
-
-    def _score(self, data: dict[str, Tensor], rewards: Tensor) -> None:
-        """Add the advantages, and all that the update needs from before it."""
-        algorithm, response = self.config.algorithm, data["response"]
-        if algorithm.name == "ppo":
-            data["old_values"] = self.team.call("score", "critic", _batch(data))
-            advantages, data["returns"] = gae(
-                rewards, data["old_values"], response, algorithm.gamma, algorithm.lam
-            )
-            data["advantages"] = whiten(advantages, response)
-        else:
-            data["advantages"] = (
-                group_advantages(rewards.view(-1, self.sampling.group)).view(-1, 1) * response
-            )
-        skip = algorithm.skip and not (self.loss.needs_every_sample or algorithm.router_coef)
-        data["needed"] = needed = data["advantages"].any(1) | (not skip)
-        self.note(skipped_share=1 - needed.float().mean())
-        if algorithm.kl_coef:
-            data["reference_log_probs"] = self.team.call("score", "reference", _batch(data))
-        if (
-            algorithm.epochs * algorithm.mini_batches > 1 or not algorithm.skip
-        ):  # else the update's own pass gives them
-            data["old_log_probs"] = torch.zeros(response.shape)
-            data["old_log_probs"][needed] = self.team.call(
-                "score", "actor", [x[needed] for x in _batch(data)]
-            )
-
-    def _update(self, data: dict[str, Tensor]) -> None:
-        algorithm, optim = self.config.algorithm, self.config.optim
-        warmup = min(self.number / max(optim.warmup_steps, 1), 1)
-        data["weights"] = token_weights(
-            data["response"], algorithm.aggregation
-        )  # skipped samples count here too
-        if algorithm.name == "ppo":
-            fields = {name: data[name] for name in ("weights", "returns", "old_values")}
-            with self.timed("critic"):
-                loss = ValueLoss(clip=algorithm.value_clip)
-                out = self.team.call("update", _batch(data), loss, fields, optim.critic_lr * warmup)
-            self.note(value_loss=out["loss"], critic_grad_norm=out["grad_norm"])
-
-        data = {name: x[data["needed"]] for name, x in data.items()}
-        names = ["weights", "advantages", "old_log_probs", "reference_log_probs"]
-        names += ["rollout_log_probs"] if algorithm.importance_sampling else []
-        with self.timed("actor"):
-            fields = {name: data[name] for name in names if name in data}
-            out = self.team.call("update", _batch(data), self.loss, fields, optim.lr * warmup)
-        self.note(loss=out["loss"], grad_norm=out["grad_norm"], padding_share=out["plan"].padding)
-        if (response := data["response"]).any():
-            old = data.get("old_log_probs", out["log_probs"])
-            self.note(
-                entropy=out["entropy"][response].mean(),
-                rollout_gap=(old - data["rollout_log_probs"])[response].abs().mean(),
-                shared_share=1 - out["plan"].stored / data["mask"].sum(),
-            )
-            if algorithm.kl_coef:
-                self.note(
-                    kl=kl_estimate(out["log_probs"], data["reference_log_probs"])[response].mean()
-                )
-
-
-def _batch(data: dict[str, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-    return data["ids"], data["mask"], data["response"]
-
-
-def _tensors(prompts: Sequence[np.ndarray], samples: Sequence[Sample]) -> dict[str, Tensor]:
-    rows = [
-        torch.tensor(np.concatenate([p, s.tokens])) for p, s in zip(prompts, samples, strict=True)
-    ]
-    ids = pad_sequence(rows, batch_first=True, padding_value=-1)
-    response = (ids >= 0) & (
-        torch.arange(ids.shape[1]) >= torch.tensor([len(p) for p in prompts])[:, None]
-    )
-    sampled = torch.zeros(ids.shape).masked_scatter_(
-        response, torch.tensor(np.concatenate([s.log_probs for s in samples]))
-    )
-    return {
-        "ids": ids.clamp(min=0),
-        "mask": ids >= 0,
-        "response": response,
-        "rollout_log_probs": sampled,
-    }
+def _check_form(objective: Objective, episodes: Episodes, outcome: Outcome) -> None:
+    """The workers ran the objective in chunks, trusting the form that it declares."""
+    if objective.whole_samples:
+        return
+    trained = episodes.trained
+    fields = {name: episodes.fields[name][trained] for name in objective.fields}
+    if not is_per_token(objective, outcome.outputs[:, trained], fields):
+        raise SettingError(f"algorithm.objective ties a token's loss to other tokens. {OTHER_FORM}")

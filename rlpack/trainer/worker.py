@@ -1,148 +1,236 @@
-"""What lives in a Ray actor: one rank of the policy, critic and reference, and a rollout."""
+"""What lives in a Ray actor: a rollout engine, and one rank of the policy, critic and reference.
+
+The driver imports this module to name its methods, so Megatron is loaded only once a worker starts.
+"""
 
 import logging
 import os
 import sys
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
-from rlpack.actor import checkpoint, export, families, parallel
-from rlpack.actor.actor import Actor, Critic, PackedModel
-from rlpack.actor.optimizer import Optimizer
-from rlpack.rl.losses import PolicyLoss, ValueLoss
-from rlpack.trainer.rollout import Job, Rollout, Sample, Sampling, TransformersRollout
+import rlpack
+from rlpack.actor import parallel
+from rlpack.models import hub
+from rlpack.ops.objective import Objective
+from rlpack.ops.scoring import Scores
+from rlpack.packing.batch import Batch, Packing, Request, Work
+from rlpack.rl.episodes import Episodes
+from rlpack.rollout.engine import Engine, Job, Sample, Sampling, engine_class
+from rlpack.rollout.transport import SENDER, WeightChannel, Weights
+from rlpack.trainer.options import model_options
 from rlpack.trainer.schema import Config
-from rlpack.trainer.setup import model_options
 
-Batch = tuple[Tensor, Tensor, Tensor]
-"""input_ids, attention_mask, response_mask."""
+if TYPE_CHECKING:
+    from rlpack.actor.packed_model import PackedModel
+
+# The driver's deadline must pass first, since only it can tell a stuck worker from a failed one.
+COLLECTIVE_GRACE = timedelta(minutes=1)
+
+Meeting = str | tuple[str, int]
+"""Where workers find each other: a file on one machine, or a host and a port."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Assignment:
+    """What every worker is told at its start."""
+
+    config: Config
+    description: Path
+    """The run's own copy of the model's config."""
+    weights: Path
+    """The starting model, where the driver found it."""
+    needs_reference: bool
+
+
+class Share(NamedTuple):
+    """One data-parallel rank's part of a mini-batch."""
+
+    episodes: Episodes
+    micro_batches: list[list[int]]
+    """By the episodes' numbers within the share."""
+
+
+class Place(NamedTuple):
+    """What the driver needs to know of a rank, to deal to it."""
+
+    dp_rank: int
+    packing: Packing
 
 
 class RolloutWorker:
-    def __init__(self, config: Config, folder: Path, neighbours: int) -> None:
-        """`neighbours` counts the workers on this node."""
+    """Generates. `neighbours` counts the workers on this node, which share its cores."""
+
+    def __init__(self, assignment: Assignment, neighbours: int) -> None:
         cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
         torch.set_num_threads(max(cores // neighbours, 1))
+        # This process is rlpack's own, and its user can do nothing about Megatron's notices.
         logging.getLogger("megatron").setLevel(logging.ERROR)
-        self.config, self.options = config, model_options(config)
-        self.folder = folder if folder.is_dir() else families.model_folder(config.model.name)
-        self._rollout: Rollout | None = None
+        warnings.filterwarnings("ignore", module="megatron")
+        warnings.filterwarnings("ignore", category=FutureWarning)
+
+        self.assignment = assignment
+        self.config = assignment.config
+        self.options = model_options(self.config)
+        self.model_config = hub.read_config(assignment.description)
+        self.timeout = timedelta(seconds=self.config.trainer.timeout_seconds) + COLLECTIVE_GRACE
+        self._engine: Engine | None = None
 
     @property
-    def rollout(self) -> Rollout:
-        if self._rollout is None:
-            hf = families.read_config(self.folder)
-            self._rollout = TransformersRollout(
-                hf, self.options["dtype"], self.config.rollout.batch_size
-            )
-        return self._rollout
+    def engine(self) -> Engine:
+        """Made at its first use: a rank of the actor has none if others generate."""
+        if self._engine is None:
+            rollout = self.config.rollout
+            kind = engine_class(rollout.engine)
+            self._engine = kind(self.model_config, self.options.dtype, rollout.batch_size)
+        return self._engine
 
-    def receive(self, bucket: export.Bucket) -> None:
-        self.rollout.receive(bucket)
+    def join_channel(self, meeting: Meeting, member: int) -> None:
+        """Connect the actor's first rank, as member 0, with the rollout workers."""
+        members = 1 + self.config.rollout.workers
+        self.channel = WeightChannel(_store(meeting), member, members, self.timeout)
+
+    def receive_weights(self) -> int:
+        """Take what `TrainWorker.send_weights` sends, and return its bytes."""
+        return self._take(self.channel.receive())
 
     def generate(self, jobs: Sequence[Job], sampling: Sampling) -> list[Sample]:
-        return self.rollout.generate(jobs, sampling)
+        """`sampling.group` samples for each job."""
+        return self.engine.generate(jobs, sampling)
+
+    def _take(self, buckets: Iterable[Weights]) -> int:
+        size = 0
+        for bucket in buckets:
+            self.engine.receive(bucket)
+            size += sum(weight.nbytes for weight in bucket.values())
+        return size
 
 
 class TrainWorker(RolloutWorker):
-    """Every rank is called alike. Only the first returns results, since all have the same."""
+    """One rank. It is given only its own episodes, and returns only its own results."""
 
     def open_store(self, host: str) -> int:
-        """On the first rank of a cluster: the port at which the ranks meet."""
-        self.store = dist.TCPStore(host, 0, is_master=True, wait_for_workers=False)
-        return self.store.port
+        """On the first rank of a cluster: the port at which the workers meet."""
+        self._served_store = dist.TCPStore(host, 0, is_master=True, wait_for_workers=False)
+        return self._served_store.port
 
-    def start(
-        self, rank: int, ranks: int, meeting: str | tuple[str, int], resume: Path | None
-    ) -> None:
-        config, self.first = self.config, rank == 0
-        store = (
-            dist.FileStore(meeting, ranks) if isinstance(meeting, str) else dist.TCPStore(*meeting)
-        )
-        timeout = timedelta(seconds=config.trainer.timeout_seconds)
+    def start(self, rank: int, ranks: int, meeting: Meeting, resume: Path | None) -> Place:
+        """Join the other ranks, build the models, and load the start or a verified checkpoint."""
+        store = dist.PrefixStore("ranks", _store(meeting))
         dist.init_process_group(
-            parallel.backend(), store=store, rank=rank, world_size=ranks, timeout=timeout
+            parallel.backend(), store=store, rank=rank, world_size=ranks, timeout=self.timeout
         )
-        parallel.join(self.options["parallel"], timeout / timedelta(minutes=1))
+        parallel.join(self.options.parallel, self.timeout / timedelta(minutes=1))
+        from rlpack.actor.checkpoint.loading import load
 
-        self.actor = Actor.from_pretrained(self.folder, **self.options)
-        self.reference = (
-            Actor.from_pretrained(self.folder, **self.options) if config.algorithm.kl_coef else None
-        )
-        self.critic = (
-            Critic.from_pretrained(self.folder, **self.options)
-            if config.algorithm.name == "ppo"
-            else None
-        )
-        settings: dict[str, Any] = {
-            "weight_decay": config.optim.weight_decay,
-            "clip_grad": config.optim.clip_grad,
-        }
-        self.optimizers = {"actor": Optimizer(self.actor, lr=config.optim.lr, **settings)}
-        if self.critic:
-            self.optimizers["critic"] = Optimizer(
-                self.critic, lr=config.optim.critic_lr, **settings
+        options = vars(self.options)
+        self.actor = rlpack.Actor(self.model_config, **options)
+        trained: dict[str, PackedModel] = {"actor": self.actor}
+        if self.config.algorithm.name == "ppo":
+            self.critic = rlpack.Critic(self.model_config, **options)
+            trained["critic"] = self.critic
+        if self.assignment.needs_reference:
+            self.reference = rlpack.Actor(self.model_config, **options)
+            self.reference.fill_weights(self._starting_weights())
+
+        optim = self.config.optim
+        self.optimizers = {}
+        for role, model in trained.items():
+            optimizer = rlpack.Optimizer(
+                model, lr=0.0, weight_decay=optim.weight_decay, clip_grad=optim.clip_grad
             )
-        for name, optimizer in self.optimizers.items() if resume else ():
-            checkpoint.load(Path(resume or "", name), optimizer.model, optimizer)
+            if resume is None:
+                model.fill_weights(self._starting_weights())
+            else:
+                load(resume / role, model, optimizer, verified=True)
+            self.optimizers[role] = optimizer
+        return Place(self.actor.model.pg_collection.dp.rank(), self.actor.packing)
 
     def save(self, folder: Path) -> None:
-        for name, optimizer in self.optimizers.items():
-            checkpoint.save(folder / name, optimizer.model, optimizer)
+        """Write this rank's part of a checkpoint. It waits for no other rank."""
+        from rlpack.actor.checkpoint.saving import save
 
-    def sync(self) -> int:
-        """Hand the actor's weights to this worker's own rollout. Returns the bytes."""
-        moved = 0
-        for bucket in self.actor.export(self.config.rollout.quantization):
-            self.receive(bucket)
-            moved += sum(weight.nbytes for weight in bucket.values())
-        return moved
+        for role, optimizer in self.optimizers.items():
+            save(folder / role, optimizer.model, optimizer)
 
-    def next_bucket(self, first: bool) -> export.Bucket | None:
-        """For rollout workers of their own: the next bucket, on the host, or None after the last."""
-        if first:
-            self.buckets: Iterator[export.Bucket] = self.actor.export(
-                self.config.rollout.quantization
-            )
-        bucket = next(self.buckets, None)
-        return (
-            {name: weight.to("cpu") for name, weight in bucket.items()}
-            if bucket and self.first
-            else None
-        )
+    def copy_weights(self) -> int:
+        """Hand the actor's weights to this worker's own engine, and return their bytes."""
+        return self._take(self._buckets())
+
+    def send_weights(self) -> int:
+        """Gather the actor's weights, and from the first rank send them to the rollout workers."""
+        if dist.get_rank() == SENDER:
+            self.channel.send(self._buckets())
+        else:
+            for _ in self._buckets():  # gathering takes every rank
+                pass
+        return 0
+
+    def actor_log_probs(self, share: Share) -> Scores | None:
+        """Log-probs and entropy under the policy."""
+        return self._run(self.actor, share)
+
+    def reference_log_probs(self, share: Share) -> Scores | None:
+        """The same under the starting model."""
+        return self._run(self.reference, share)
+
+    def values(self, share: Share) -> Scores | None:
+        """The critic's."""
+        return self._run(self.critic, share)
+
+    def actor_backward(self, share: Share, objective: Objective) -> Scores | None:
+        """Add the objective's gradient to the policy's."""
+        return self._run(self.actor, share, objective, self.config.algorithm.router_coef)
+
+    def critic_backward(self, share: Share, objective: Objective) -> Scores | None:
+        """Add the objective's gradient to the critic's."""
+        return self._run(self.critic, share, objective)
+
+    def step(self, warmup: float) -> dict[str, float]:
+        """Update each model at this share of its learning rate. Returns the gradients' norms."""
+        rates = {"actor": self.config.optim.lr, "critic": self.config.optim.critic_lr}
+        norms = {}
+        for role, optimizer in self.optimizers.items():
+            norms[role] = optimizer.step(warmup * rates[role])
+        return norms
+
+    def _starting_weights(self) -> hub.StoredWeights:
+        folder = self.assignment.weights
+        if not folder.is_dir():  # another node has a model cache of its own
+            folder = hub.model_folder(self.config.model.name)
+        return hub.StoredWeights(folder, hub.read_config(folder))
+
+    def _buckets(self) -> Iterator[Weights]:
+        return self.actor.export(self.config.rollout.quantization)
 
     @torch.no_grad()
-    def score(self, role: str, batch: Batch) -> Tensor | None:
-        """The critic's values, or the actor's or the reference's log-probs."""
-        model: PackedModel = getattr(self, role)
-        out = (
-            model(*batch)
-            if role == "critic"
-            else model(*batch, temperature=self.config.rollout.temperature)[0]
-        )
-        return out if self.first else None
+    def _run(
+        self,
+        model: "PackedModel",
+        share: Share,
+        objective: Objective | None = None,
+        router_loss: float = 0.0,
+    ) -> Scores | None:
+        """This rank's results on the host, or None if another rank returns the same."""
+        episodes = share.episodes
+        batch = Batch(episodes.tokens.astype(np.int64), episodes.lengths, model.packing)
+        temperature = self.config.rollout.temperature
+        request = Request(episodes.trained.numpy(), temperature, episodes.fields)
+        scores = model.run(Work(batch, share.micro_batches, request), objective, router_loss)
+        if model.model.pg_collection.tp.rank() > 0:
+            return None
+        assert scores.loss is not None
+        scores.metrics.to_host()
+        return Scores(scores.tokens, scores.values.cpu(), scores.loss.cpu(), scores.metrics)
 
-    def update(
-        self, batch: Batch, loss: PolicyLoss | ValueLoss, fields: dict[str, Tensor], lr: float
-    ) -> dict[str, Any] | None:
-        optimizer = self.optimizers["actor" if isinstance(loss, PolicyLoss) else "critic"]
-        if isinstance(loss, PolicyLoss):
-            temperature, router = self.config.rollout.temperature, self.config.algorithm.router_coef
-            out = self.actor.backward(
-                *batch, loss, fields, temperature=temperature, router_loss=router
-            )._asdict()
-        else:
-            assert self.critic is not None
-            out = {"loss": self.critic.backward(*batch, loss, fields)[0]}
-        out |= {
-            "loss": float(out["loss"]),
-            "grad_norm": optimizer.step(lr),
-            "plan": optimizer.model.last_plan,
-        }
-        return out if self.first else None
+
+def _store(meeting: Meeting) -> dist.Store:
+    return dist.FileStore(meeting, -1) if isinstance(meeting, str) else dist.TCPStore(*meeting)

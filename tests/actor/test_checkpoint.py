@@ -1,7 +1,8 @@
 import pytest
 
 from rlpack import Actor, Critic, Optimizer, Parallel
-from rlpack.actor import checkpoint
+from rlpack.actor.checkpoint.loading import load
+from rlpack.actor.checkpoint.saving import save
 from tests import ranks
 from tests import reference as ref
 
@@ -19,9 +20,9 @@ def norms_after_checkpoint(kind, folder, axes, saved, resume):
         return optimizer.step()
 
     if resume:
-        checkpoint.load(saved, model, optimizer)
+        load(saved, model, optimizer)
     else:
-        step(), step(), checkpoint.save(saved, model, optimizer)
+        step(), step(), save(saved, model, optimizer)
     return [step() for _ in range(3)]
 
 

@@ -11,7 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
 from rlpack import Actor, Parallel, quant
-from rlpack.actor import export, hub, mapping
+from rlpack.actor import export, packed_model
+from rlpack.models import hub
 from tests import ranks
 from tests import reference as ref
 
@@ -77,11 +78,9 @@ def test_258_columns_over_two_ranks_equal_the_whole(folders):
 
 def hold_like_te(actor):
     """Attach what a Transformer Engine FP8 parameter has: bytes, and scales padded to a multiple of 4."""
-    for parameter in {
-        id(s.parameter): s.parameter
-        for s in mapping.shards(actor.chunks)
-        if export.is_quantized(s.name)
-    }.values():
+    for parameter, layout in actor.layouts.items():
+        if not layout.is_layer_matrix:
+            continue
         q = quant.quantize(parameter, "fp8_block")
         parameter._is_2D_scaled, parameter._rowwise_data = True, q.data.view(torch.uint8)
         parameter._rowwise_scale_inv = torch.nn.functional.pad(
@@ -104,7 +103,7 @@ def test_parameters_held_in_fp8_go_out_as_they_are(folders, axes):
     exported = ranks.run(2, held_export, folder, Parallel(**axes))[1]
     assert exported["model.layers.1.mlp.experts.1.up_proj.weight"].scale.shape == (2, 3)
     for name, weight in load_file(folder / "model.safetensors").items():
-        if export.is_quantized(name):
+        if name.endswith("_proj.weight"):
             q = quant.quantize(weight, "fp8_block")
             assert as_bytes([{name: exported[name]}]) == as_bytes(
                 [{name: quant.Quantized(q.format, q.data, 2 * q.scale)}]
@@ -203,11 +202,11 @@ def test_transformers_reads_what_is_saved(folders, tmp_path, family, format):
         dict(moe_intermediate_size=128) if family == "qwen3_moe" else dict(tie_word_embeddings=True)
     )
     actor = Actor.from_pretrained(folders(family, **WIDE, **extra))
-    with mock.patch.object(hub, "FILE_BYTES", 2**20):
+    with mock.patch.object(packed_model, "SAVE_BUCKET_BYTES", 2**20):
         actor.save_pretrained(tmp_path, format)
-    assert (tmp_path / hub.INDEX).exists()
+    assert (tmp_path / hub.INDEX_FILE).exists()
     weights = {
-        name: w.dequantize() if format and export.is_quantized(name) else w
+        name: w.dequantize() if format and name.endswith("_proj.weight") else w
         for b in actor.export(format)
         for name, w in b.items()
     }
@@ -226,9 +225,9 @@ def test_transformers_reads_what_is_saved(folders, tmp_path, family, format):
 def test_saving_again_replaces_the_earlier_files(folders, tmp_path):
     actor = Actor.from_pretrained(folders())
     actor.save_pretrained(tmp_path)
-    with mock.patch.object(hub, "FILE_BYTES", 2**18):
+    with mock.patch.object(packed_model, "SAVE_BUCKET_BYTES", 2**18):
         Actor.from_pretrained(tmp_path).save_pretrained(tmp_path, dtype=torch.bfloat16)
-    assert not (tmp_path / hub.SINGLE).exists()
+    assert not (tmp_path / hub.SINGLE_FILE).exists()
     assert AutoModelForCausalLM.from_pretrained(tmp_path).dtype == torch.bfloat16
 
 
@@ -244,7 +243,7 @@ def test_the_actor_starts_from_per_tensor_fp8_with_fused_experts(folders, tmp_pa
         data = (parts / scale).to(torch.float8_e4m3fn)
         stored |= {name: data.view(weight.shape), f"{name}_scale": scale.squeeze()}
         weight.copy_((data.float() * scale).view(weight.shape))
-    save_file(stored, tmp_path / hub.SINGLE)
+    save_file(stored, tmp_path / hub.SINGLE_FILE)
     config = source.config.to_dict() | {
         "quantization_config": {"quant_method": "fp8", "activation_scheme": "static"}
     }
@@ -255,9 +254,11 @@ def test_the_actor_starts_from_per_tensor_fp8_with_fused_experts(folders, tmp_pa
 
 def test_a_checkpoint_that_does_not_match_its_config_is_refused(folders, tmp_path):
     shutil.copytree(folders(), tmp_path, dirs_exist_ok=True)
-    weights, name = load_file(folders() / hub.SINGLE), "model.norm.weight"
+    weights, name = load_file(folders() / hub.SINGLE_FILE), "model.norm.weight"
     for changed, message in ({name: weights[name][1:]}, "has shape"), ({}, "has no tensor"):
-        save_file({k: v for k, v in weights.items() if k != name} | changed, tmp_path / hub.SINGLE)
+        save_file(
+            {k: v for k, v in weights.items() if k != name} | changed, tmp_path / hub.SINGLE_FILE
+        )
         with pytest.raises(ValueError, match=message):
             Actor.from_pretrained(tmp_path)
 

@@ -12,6 +12,7 @@ from rlpack import Actor, ChunkTable, Optimizer, Parallel
 from rlpack.actor import model, options
 from rlpack.ops.fp8_blocks import quantize_blocks
 from rlpack.ops.fp8_linear import fp8_linear, scaled_mm_arguments
+from rlpack.packing.recipes import FP8_RECIPES
 from tests import ranks
 from tests import reference as ref
 
@@ -148,16 +149,16 @@ def test_chunks_change_the_peak_and_not_the_result(folders):
     )
 
 
-@pytest.mark.parametrize("recipe", options.CAPABILITY)
+@pytest.mark.parametrize("recipe", FP8_RECIPES)
 def test_megatron_accepts_the_settings_for_each_recipe(recipe):
     build, hf = (
-        options.Build(backend="te", fp8=recipe, dtype=torch.bfloat16),
+        options.ModelOptions(backend="te", fp8=recipe, dtype=torch.bfloat16),
         AutoConfig.for_model("qwen3_moe"),
     )
     with mock.patch(
         "megatron.core.transformer.transformer_config.is_te_min_version", lambda *_: True
     ):
-        config = model._transformer_config(hf, build)
+        config = model.transformer_config(hf, build)
     assert (
         (config.fp4_recipe if config.fp4 else config.fp8 and config.fp8_recipe)
         == build.packing(hf).spec.recipe
@@ -168,7 +169,7 @@ def test_megatron_accepts_the_settings_for_each_recipe(recipe):
 def test_a_recipe_that_the_device_lacks_is_refused_by_name():
     hf = AutoConfig.for_model("llama")
     with pytest.raises(ValueError, match="fp8='mxfp8' needs a GPU and Transformer Engine"):
-        options.Build(fp8="mxfp8", backend="torch").check(hf)
+        options.ModelOptions(fp8="mxfp8", backend="torch").check(hf)
     with (
         mock.patch.multiple(
             torch.cuda, is_available=lambda: True, get_device_capability=lambda: (9, 0)
@@ -176,13 +177,13 @@ def test_a_recipe_that_the_device_lacks_is_refused_by_name():
         mock.patch.object(options, "_te_can_run", lambda: True),
     ):
         with mock.patch.object(torch.version, "cuda", "12.10"):
-            options.Build(fp8="blockwise").check(hf)
+            options.ModelOptions(fp8="blockwise").check(hf)
         with (
             mock.patch.object(torch.version, "cuda", "12.8"),
             pytest.raises(ValueError, match=r"needs CUDA 12\.9"),
         ):
-            options.Build(fp8="blockwise").check(hf)
+            options.ModelOptions(fp8="blockwise").check(hf)
         with pytest.raises(
             ValueError, match=r"fp8='nvfp4' needs compute capability 10.0 or more; this GPU has 9.0"
         ):
-            options.Build(fp8="nvfp4").check(hf)
+            options.ModelOptions(fp8="nvfp4").check(hf)

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from rlpack import cli
-from rlpack.cli.inspect import inspect
+from rlpack.cli.report import inspect
 from rlpack.cli.rollouts import read_rollouts
 from rlpack.cli.transcripts import tokenize
 from rlpack.errors import DataError

@@ -83,6 +83,11 @@ def quantize(x, quantizer, out=None, skip=None):
     return out
 
 
+def create_empty_quantized_tensor(quantizer, shape, dtype, device, pin_memory):
+    data = torch.empty(shape, dtype=torch.uint8)
+    return quantizer.create_tensor_from_data(data, dtype, internal=quantizer.internal)
+
+
 def split_quantize(x, sizes, quantizers, *_, **__):
     parts = x.split(list(sizes))
     return [quantize(part, quantizer) for part, quantizer in zip(parts, quantizers, strict=True)]

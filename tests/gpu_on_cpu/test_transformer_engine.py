@@ -57,6 +57,12 @@ def flat(tensors):
     return torch.cat([tensors[name].flatten().float() for name in sorted(tensors)])
 
 
+def train(actor, optimizer, steps):
+    for _ in range(steps):
+        actor.backward(*BATCH, ref.token_loss, ADVANTAGES)
+        optimizer.step()
+
+
 def layer_types_and_weights(folder, fp8):
     actor = actor_on_te(folder, fp8=fp8)
     return {type(module).__name__ for module in actor.modules()}, exported(actor)
@@ -153,6 +159,115 @@ def test_gradients_are_those_of_transformers_on_two_ranks(two_ranks, model, fami
     folder = model(family)
     for result in two_ranks(gradients_and_norm, folder, parallel=Parallel(**axes)):
         assert_near_transformers(result, folder, BF16_ERROR)
+
+
+def straight_and_resumed(folder, checkpoint_folder, **options):
+    """The weights after four steps, and after two more from the checkpoint of the second."""
+    from rlpack.actor.checkpoint import loading, saving
+
+    actor = actor_on_te(folder, **options)
+    optimizer = rlpack.Optimizer(actor, lr=1e-2)
+    train(actor, optimizer, 2)
+    saving.save(checkpoint_folder, actor, optimizer)
+    train(actor, optimizer, 2)
+    straight = exported(actor)
+
+    transformer_engine.forget_layers()
+    actor = actor_on_te(folder, **options)
+    optimizer = rlpack.Optimizer(actor, lr=1e-2)
+    loading.load(checkpoint_folder, actor, optimizer)
+    train(actor, optimizer, 2)
+    return straight, exported(actor)
+
+
+@pytest.mark.parametrize("fp8", [None, "delayed"])
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe"])
+def test_training_resumes_exactly(one_rank, model, tmp_path, family, fp8):
+    straight, resumed = one_rank(straight_and_resumed, model(family), tmp_path, fp8=fp8)
+    torch.testing.assert_close(resumed, straight, rtol=0, atol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "axes"), LAYOUTS, ids=str)
+def test_delayed_fp8_resumes_exactly_on_two_ranks(two_ranks, model, tmp_path, family, axes):
+    options = {"fp8": "delayed", "parallel": Parallel(**axes)}
+    for straight, resumed in two_ranks(straight_and_resumed, model(family), tmp_path, **options):
+        torch.testing.assert_close(resumed, straight, rtol=0, atol=0)
+
+
+def saved_and_loaded_on_the_torch_back_end(folder, checkpoint_folder):
+    from rlpack.actor.checkpoint import loading, saving
+
+    actor = actor_on_te(folder, fp8="delayed")
+    optimizer = rlpack.Optimizer(actor, lr=1e-2)
+    train(actor, optimizer, 1)
+    saving.save(checkpoint_folder, actor, optimizer)
+
+    plain = rlpack.Actor.from_pretrained(folder, backend="torch", dtype=torch.bfloat16)
+    loading.load(checkpoint_folder, plain)
+    return exported(actor), exported(plain)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe"])
+def test_its_checkpoint_loads_without_it(one_rank, model, tmp_path, family):
+    saved, loaded = one_rank(saved_and_loaded_on_the_torch_back_end, model(family), tmp_path)
+    torch.testing.assert_close(loaded, saved, rtol=0, atol=0)
+
+
+def amax_buffer_lengths(folder, shared):
+    from transformer_engine.pytorch.quantization import FP8GlobalStateManager
+
+    ids = torch.randint(1, ref.VOCAB, (4, 128), generator=torch.Generator().manual_seed(0))
+    if shared:
+        ids[:, :120] = ids[0, :120]
+    mask = torch.ones_like(ids)
+    actor = actor_on_te(folder, fp8="delayed")
+    actor.backward(ids, mask, mask * (mask.cumsum(1) > 1), lambda log_probs, entropy: log_probs)
+    buffers = FP8GlobalStateManager.quantization_state.global_amax_buffer
+    return [[len(amax) for amax in buffer] for buffer in buffers.values()]
+
+
+def test_ranks_reduce_the_same_amaxes_whether_or_not_their_batch_shares(one_rank, model):
+    """Each buffer is reduced over the ranks as one tensor, so its layout must be everyone's."""
+    folder = model("qwen2")
+    with_sharing = one_rank(amax_buffer_lengths, folder, shared=True)
+    assert with_sharing
+    assert one_rank(amax_buffer_lengths, folder, shared=False) == with_sharing
+
+
+def modes_of_the_decoder(folder):
+    """Whether it was training, in a pass without gradient and then in one with."""
+    actor = actor_on_te(folder, fp8="delayed", recompute=True)
+    modes = []
+    for name, module in actor.named_modules():
+        if name.endswith("decoder"):
+            module.register_forward_pre_hook(lambda decoder, _: modes.append(decoder.training))
+    with torch.no_grad():
+        actor.log_probs(*BATCH)
+    actor.backward(*BATCH, ref.token_loss, ADVANTAGES)
+    return modes
+
+
+def test_a_pass_without_gradient_runs_in_eval_mode(one_rank, model):
+    """In training mode, older releases would queue scales for a recomputation that never comes."""
+    assert one_rank(modes_of_the_decoder, model("qwen2")) == [False, True]
+
+
+def scales_left_queued(folder, grad_enabled):
+    from transformer_engine.pytorch.quantization import FP8GlobalStateManager
+
+    actor = actor_on_te(folder, fp8="delayed", recompute=True)
+    with torch.set_grad_enabled(grad_enabled):
+        actor.log_probs(*BATCH)
+    actor.backward(*BATCH, ref.token_loss, ADVANTAGES)
+    queues = FP8GlobalStateManager.quantization_state.fp8_tensors_recompute_buffer
+    return [len(queue) for queue in queues]
+
+
+@pytest.mark.parametrize("grad_enabled", [False, True])
+def test_log_probs_queue_no_scales_for_recomputation(one_rank, model, grad_enabled):
+    """Every later backward pass would recompute its layers with the scales of the pass before."""
+    assert set(one_rank(scales_left_queued, model("qwen2"), grad_enabled)) == {0}
 
 
 def export_of_a_blockwise_parameter(folder, data, scale):

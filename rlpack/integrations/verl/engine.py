@@ -16,9 +16,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rlpack.actor.forward import actor_forward, head_obstacle, run_packed, sharing_obstacle, unwrap
+from rlpack.actor.forward import actor_forward, run_packed, unwrap
 from rlpack.actor.parallel import current_device
+from rlpack.actor.traits import support_of
 from rlpack.integrations.verl import packers
+from rlpack.models.sharing import Part
 from rlpack.packing.arrays import ranges, upload
 from rlpack.packing.cost import Cost
 from rlpack.packing.packed import preprocess_bshd, preprocess_thd
@@ -47,6 +49,16 @@ def say(message: str) -> None:
 
 def _first(reasons: dict[str, Any]) -> str | None:
     return next((reason for reason, holds in reasons.items() if holds), None)
+
+
+def head_obstacle(gpt: Any) -> str | None:
+    obstacle = support_of(gpt).obstacle(Part.HEAD)
+    return None if obstacle is None else str(obstacle)
+
+
+def sharing_obstacle(gpt: Any) -> str | None:
+    obstacle = support_of(gpt).obstacle(Part.SHARING)
+    return None if obstacle is None else str(obstacle)
 
 
 def _model_obstacle(gpt: Any) -> str | None:

@@ -4,15 +4,16 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from rlpack import Actor
-from rlpack.trainer.decoding import KvCache
-from rlpack.trainer.rollout import Job, Sampling, TransformersRollout, _choose
+from rlpack.rollout.decoding import KvCache
+from rlpack.rollout.engine import Job, Sampling
+from rlpack.rollout.transformers import TransformersEngine, choose
 
 JOBS = [Job(np.arange(3, 3 + length), (0, length)) for length in (2, 9, 5)]
 SAMPLING = Sampling(group=3, max_new_tokens=12, stop=tuple(range(10)), temperature=0.8)
 
 
 def rollout(folder, batch_size):
-    made = TransformersRollout(AutoConfig.from_pretrained(folder), torch.float32, batch_size)
+    made = TransformersEngine(AutoConfig.from_pretrained(folder), torch.float32, batch_size)
     assert not any(weight.any() for weight in made.weights.values())
     for bucket in Actor.from_pretrained(folder).export():
         made.receive(bucket)
@@ -57,4 +58,4 @@ def test_the_cache_grows_and_drops_samples_without_mixing_them():
 def test_tokens_are_drawn_in_proportion():
     logits = torch.tensor([0.1, 0, 0.6, 0.3]).log().expand(1000, 4)
     uniform = (torch.arange(1000.0).double() + 0.5) / 1000
-    assert _choose(logits, uniform, 1.0)[0].bincount().tolist() == [100, 0, 600, 300]
+    assert choose(logits, uniform, 1.0)[0].bincount().tolist() == [100, 0, 600, 300]

@@ -1,8 +1,8 @@
-"""Megatron on a CPU. A GPU run never loads this module.
+"""Megatron on a CPU, which no version supports. A GPU run never loads this module.
 
 Megatron names CUDA throughout. Its modules, and only they, are given a copy of the `torch`
 namespace in which CUDA means the CPU. What it asks of tensors directly (`.cuda()`, `.type()`) is
-answered by `tensor_calls`, which slows every operation and so is entered only where needed.
+answered by `TensorCalls`, which slows every operation and so is entered only where needed.
 """
 
 import contextlib
@@ -12,7 +12,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-import megatron.core.dist_checkpointing.strategies.torch
+# Only modules that are loaded can be redirected.
 import megatron.core.distributed
 import megatron.core.models.gpt.gpt_layer_specs
 import megatron.core.optimizer
@@ -22,7 +22,11 @@ import torch.distributed as dist
 from megatron.core.models.common.embeddings import rotary_pos_embedding
 from megatron.core.tensor_parallel import random
 from megatron.core.transformer.moe import router, token_dispatcher
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
+
+# The functions that Megatron calls with device="cuda".
+FACTORIES = ("tensor", "zeros", "ones", "empty", "empty_like", "full")
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:
@@ -38,26 +42,26 @@ class _Stream:
         return self
 
 
-def _copy(module: types.ModuleType, **changes: Any) -> types.ModuleType:
+def _copy_with(module: types.ModuleType, **changes: Any) -> types.ModuleType:
     copy = types.ModuleType(module.__name__)
     vars(copy).update(vars(module), **changes)
     return copy
 
 
-def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    def create(*args: Any, device: Any = None, **kwargs: Any) -> torch.Tensor:
-        return factory(*args, device="cpu" if str(device).startswith("cuda") else device, **kwargs)
+def _on_cpu(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def create(*args: Any, device: Any = None, **kwargs: Any) -> Tensor:
+        if str(device).startswith("cuda"):
+            device = "cpu"
+        return factory(*args, device=device, **kwargs)
 
     return create
 
 
-def _to_host(x: Any, as_numpy: bool = False, **_: Any) -> Any:
-    return x.numpy() if as_numpy and torch.is_tensor(x) else x
+def _to_host(value: Any, as_numpy: bool = False, **_: Any) -> Any:
+    return value.numpy() if as_numpy and torch.is_tensor(value) else value
 
 
-def _all_gather(
-    parts: list[torch.Tensor], own: torch.Tensor, group: Any = None, **options: Any
-) -> Any:
+def _all_gather(parts: list[Tensor], own: Tensor, group: Any = None, **options: Any) -> Any:
     """Experts under tensor parallelism gather unequal parts, which NCCL takes and gloo does not."""
     if all(part.shape == own.shape for part in parts):
         return dist.all_gather(parts, own, group, **options)
@@ -67,45 +71,50 @@ def _all_gather(
     return None
 
 
-_STREAM = _Stream()
-_TORCH = _copy(
-    torch,
-    cuda=_copy(
+def _norm(gradient: Tensor) -> Tensor:
+    """The CPU's own norm loses digits on a large gradient."""
+    return gradient.square().sum().sqrt()
+
+
+def _torch_for_megatron() -> types.ModuleType:
+    stream = _Stream()
+    cuda = _copy_with(
         torch.cuda,
         current_device=lambda: torch.device("cpu"),
         synchronize=_nothing,
         is_current_stream_capturing=lambda: False,
-        Stream=lambda *args, **kwargs: _STREAM,
-        current_stream=lambda *args: _STREAM,
-        stream=lambda stream: contextlib.nullcontext(),
-    ),
-    distributed=_copy(dist, all_gather=_all_gather),
-    norm=lambda x: x.square().sum().sqrt(),  # the CPU's own norm loses digits on a large gradient
-    **{
-        name: _on_cpu(getattr(torch, name))
-        for name in ("tensor", "zeros", "ones", "empty", "empty_like", "full")
-    },
-)
+        Stream=lambda *args, **kwargs: stream,
+        current_stream=lambda *args: stream,
+        stream=lambda _: contextlib.nullcontext(),
+    )
+    distributed = _copy_with(dist, all_gather=_all_gather)
+    factories = {name: _on_cpu(getattr(torch, name)) for name in FACTORIES}
+    return _copy_with(torch, cuda=cuda, distributed=distributed, norm=_norm, **factories)
 
 
 @functools.cache
 def redirect_cuda() -> None:
+    """Point Megatron's modules at the CPU, once for the process."""
+    cpu_torch = _torch_for_megatron()
     for name, module in list(sys.modules.items()):
         if name.startswith("megatron.core") and vars(module).get("torch") is torch:
-            vars(module)["torch"] = _TORCH
-    rotary_pos_embedding.torch = _copy(_TORCH, device=lambda *args: torch.device("cpu"))
-    random._get_cuda_rng_state = random._set_cuda_rng_state = _nothing
+            vars(module)["torch"] = cpu_torch
+    rotary_pos_embedding.torch = _copy_with(cpu_torch, device=lambda *_: torch.device("cpu"))
+    random._get_cuda_rng_state = _nothing
+    random._set_cuda_rng_state = _nothing
     token_dispatcher.maybe_move_tensor_to_cpu = _to_host
     # Compiling this small function would need a C++ compiler.
-    bias = router.TopKRouter._apply_expert_bias
-    router.TopKRouter._apply_expert_bias = getattr(bias, "__wrapped__", bias)
+    compiled = router.TopKRouter._apply_expert_bias
+    router.TopKRouter._apply_expert_bias = getattr(compiled, "__wrapped__", compiled)
 
 
-class tensor_calls(TorchFunctionMode):
+class TensorCalls(TorchFunctionMode):
+    """Within this, a CPU tensor passes for a CUDA one."""
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.Tensor.cuda:
+        if func is Tensor.cuda:
             return args[0]
         result = func(*args, **(kwargs or {}))
-        if func is torch.Tensor.type and isinstance(result, str):
+        if func is Tensor.type and isinstance(result, str):
             return result.replace("torch.", "torch.cuda.")
         return result
