@@ -13,47 +13,34 @@ from torch.autograd.function import once_differentiable
 
 from rlpack.ops.runs import Run, Runs
 
+SMALL_RUN_PAIRS = 2**19
+"""A run with fewer query-key pairs than this is computed in fp32, whatever its inputs."""
+NO_DROPOUT = 0.0
+
+_flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+_flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+
 
 def attention(
     query: Tensor, key: Tensor, value: Tensor, runs: Runs, scale: float | None = None
 ) -> Tensor:
-    """query [this rank's rows, heads, d] over key and value [all rows, kv_heads, d]."""
+    """Attend from this rank's rows to the keys that each of them sees. Differentiable.
+
+    Args:
+        query: [this rank's rows, heads, d].
+        key: [all rows, kv_heads, d].
+        value: [all rows, kv_heads, d].
+        runs: Which keys each query sees.
+        scale: The factor on the scores. None means 1 / sqrt(d).
+
+    Returns:
+        [this rank's rows, heads, d], in the dtype of `query`.
+    """
     if query.is_cuda:
-        from rlpack.ops import gpu_attention
+        from rlpack.ops import gpu_attention  # only a GPU needs FlexAttention's imports
 
         return gpu_attention.attention(query, key, value, runs, scale)
     return _CpuAttention.apply(query, key, value, runs.runs, scale)
-
-
-def _batched(run: Run, rows: slice, *tensors: Tensor) -> list[Tensor]:
-    """Views of shape [count, heads, length, ...]."""
-    return [x[rows].unflatten(0, (run.count_, -1)).transpose(1, 2) for x in tensors]
-
-
-def _operands(runs: list[Run], *tensors: Tensor) -> tuple[Tensor, ...]:
-    """In fp32 if all runs are small: the half-precision kernel is compiled anew for each shape."""
-    small = all(
-        (run.queries.stop - run.queries.start) * (run.keys.stop - run.keys.start) < 2**19
-        for run in runs
-    )
-    return tuple(x.float() for x in tensors) if small and tensors[0].itemsize == 2 else tensors
-
-
-def _backward(
-    operands: tuple[Tensor, ...], lse: Tensor, causal: bool, scale: float | None
-) -> tuple[Tensor, ...]:
-    """The kernel gives each key head to one thread. If that would idle some, each query head counts as one."""
-    d, q, k, v, o = operands
-    kernel, kv_heads = (
-        torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward,
-        k.shape[1],
-    )
-    if len(q) > 1 or kv_heads % torch.get_num_threads() == 0:
-        return kernel(d, q, k, v, o, lse, 0.0, causal, scale=scale)
-    d, q, o, lse = (x[0].unflatten(0, (kv_heads, -1)) for x in (d, q, o, lse))
-    k, v = (x[0, :, None].expand(-1, q.shape[1], -1, -1) for x in (k, v))
-    dq, dk, dv = kernel(d, q, k, v, o, lse, 0.0, causal, scale=scale)
-    return dq.flatten(0, 1), dk.sum(1), dv.sum(1)
 
 
 class _CpuAttention(torch.autograd.Function):
@@ -61,39 +48,89 @@ class _CpuAttention(torch.autograd.Function):
     def forward(
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, runs: list[Run], scale: float | None
     ) -> Tensor:
-        inputs, (query, key, value) = (query, key, value), _operands(runs, query, key, value)
-        precise = torch.promote_types(query.dtype, torch.float32)
-        out = query.new_empty(query.shape, dtype=query.dtype if runs[-1].causal else precise)
-        lse = query.new_empty(query.shape[:2], dtype=precise)
-        for run in runs:
-            q, run_out, run_lse = _batched(run, run.queries, query, out, lse)
-            part, part_lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-                *_operands([run], q, *_batched(run, run.keys, key, value)),
-                0.0,
-                run.causal,
-                scale=scale,
-            )
-            if run.causal:
-                run_out.copy_(part)
-                run_lse.copy_(part_lse)
-            else:
-                run_out.lerp_(part.to(precise), (part_lse - run_lse).sigmoid()[..., None])
-                torch.logaddexp(run_lse, part_lse, out=run_lse)
-        out = out.to(inputs[0].dtype)
-        ctx.save_for_backward(*inputs, out, lse)
-        ctx.runs, ctx.scale = runs, scale
+        # Widening for all runs at once, where that applies, saves a copy for each of them.
+        out, lse = _attend(_widened(runs, query, key, value), runs, scale)
+        out = out.to(query.dtype)
+        ctx.save_for_backward(query, key, value, out, lse)
+        ctx.runs = runs
+        ctx.scale = scale
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         *saved, lse = ctx.saved_tensors
-        query, key, value, out, d_out = _operands(ctx.runs, *saved, d_out.contiguous())
-        d_query, d_key, d_value = (x.new_zeros(x.shape) for x in (query, key, value))
-        for run in ctx.runs:
-            d, q, o, run_lse, dq = _batched(run, run.queries, d_out, query, out, lse, d_query)
-            k, v, dk, dv = _batched(run, run.keys, key, value, d_key, d_value)
-            parts = _backward(_operands([run], d, q, k, v, o), run_lse, run.causal, ctx.scale)
-            for total, part in zip((dq, dk, dv), parts, strict=True):
-                total += part
+        query, key, value, out, d_out = _widened(ctx.runs, *saved, d_out.contiguous())
+        d_query = query.new_zeros(query.shape)
+        d_key = key.new_zeros(key.shape)
+        d_value = value.new_zeros(value.shape)
+        # Autograd runs a backward pass under whatever autocast its caller happens to be in.
+        with torch.autocast(query.device.type, enabled=False):
+            for run in ctx.runs:
+                on_queries = _batched(run, run.queries, d_out, query, out, lse, d_query)
+                run_d_out, q, run_out, run_lse, dq = on_queries
+                k, v, dk, dv = _batched(run, run.keys, key, value, d_key, d_value)
+                operands = _widened([run], run_d_out, q, k, v, run_out)
+                parts = _run_gradients(operands, run_lse, run.causal, ctx.scale)
+                for total, part in zip((dq, dk, dv), parts, strict=True):
+                    total += part
         return d_query, d_key, d_value, None, None
+
+
+def _attend(
+    operands: tuple[Tensor, ...], runs: list[Run], scale: float | None
+) -> tuple[Tensor, Tensor]:
+    """The output [rows, heads, d] and its log-sum-exp [rows, heads], merged over the runs."""
+    query, key, value = operands
+    precise = torch.promote_types(query.dtype, torch.float32)
+    # The causal runs come first. Any others are merged in, which half precision would round.
+    merges = not runs[-1].causal
+    out = query.new_empty(query.shape, dtype=precise if merges else query.dtype)
+    lse = query.new_empty(query.shape[:2], dtype=precise)
+    for run in runs:
+        q, run_out, run_lse = _batched(run, run.queries, query, out, lse)
+        k, v = _batched(run, run.keys, key, value)
+        q, k, v = _widened([run], q, k, v)
+        part, part_lse = _flash(q, k, v, NO_DROPOUT, run.causal, scale=scale)
+        if run.causal:
+            run_out.copy_(part)
+            run_lse.copy_(part_lse)
+        else:
+            part_weight = (part_lse - run_lse).sigmoid()  # its share of the softmax so far
+            run_out.lerp_(part.to(precise), part_weight[..., None])
+            torch.logaddexp(run_lse, part_lse, out=run_lse)
+    return out, lse
+
+
+def _run_gradients(
+    operands: tuple[Tensor, ...], lse: Tensor, causal: bool, scale: float | None
+) -> tuple[Tensor, ...]:
+    """One run's share of the gradients for its queries, keys and values."""
+    d_out, q, k, v, out = operands
+    count, kv_heads = k.shape[:2]
+    if count > 1 or kv_heads % torch.get_num_threads() == 0:
+        return _flash_backward(d_out, q, k, v, out, lse, NO_DROPOUT, causal, scale=scale)
+
+    # The kernel gives each key head to one thread, which here would leave some idle. So the key
+    # heads become the batch, and each query head gets its own view of its key head.
+    d_out, q, out, lse = (x[0].unflatten(0, (kv_heads, -1)) for x in (d_out, q, out, lse))
+    heads_per_key = q.shape[1]
+    k, v = (x[0, :, None].expand(-1, heads_per_key, -1, -1) for x in (k, v))
+    dq, dk, dv = _flash_backward(d_out, q, k, v, out, lse, NO_DROPOUT, causal, scale=scale)
+    return dq.flatten(0, 1), dk.sum(1), dv.sum(1)
+
+
+def _batched(run: Run, rows: slice, *tensors: Tensor) -> list[Tensor]:
+    """These rows of each tensor, as views in the kernel's shape: [count, heads, length, ...]."""
+    return [x[rows].unflatten(0, (run.count_, -1)).transpose(1, 2) for x in tensors]
+
+
+def _widened(runs: list[Run], *tensors: Tensor) -> tuple[Tensor, ...]:
+    """The tensors, in fp32 if they are in half precision and all the runs are small.
+
+    The half-precision kernel is compiled anew for each shape, which a small run does not repay.
+    """
+    half_precision = tensors[0].itemsize == 2
+    if half_precision and all(run.pairs < SMALL_RUN_PAIRS for run in runs):
+        return tuple(x.float() for x in tensors)
+    return tensors

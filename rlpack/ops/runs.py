@@ -17,66 +17,123 @@ from rlpack.packing.index_map import IndexMap
 
 
 class Run(NamedTuple):
-    """Consecutive queries over consecutive keys. A causal run is `count` equal squares in a row."""
+    """Consecutive queries over consecutive keys.
+
+    Attributes:
+        queries: Places among this rank's rows.
+        keys: Rows of the whole buffer.
+        causal: If set, the run is `count_` equal causal squares, one after another. Otherwise
+            every query sees every key.
+        count_: The number of squares. A tuple already has a `count`.
+    """
 
     queries: slice
     keys: slice
     causal: bool
     count_: int = 1
 
+    @property
+    def pairs(self) -> int:
+        """Its queries times its keys."""
+        query_count = self.queries.stop - self.queries.start
+        key_count = self.keys.stop - self.keys.start
+        return query_count * key_count
+
 
 @dataclass(eq=False)
 class Runs:
+    """The attention pattern of one micro-batch of T rows, on one context-parallel rank.
+
+    Attributes:
+        bounds: [slots + 1]: the slot boundaries, from 0 to T.
+        queries: [T/cp]: this rank's rows, ascending.
+        reach: [T]: for each key, the first later row that does not see it.
+        kernel_state: What a kernel derives from the rest, kept for the next layer.
+    """
+
     bounds: Ints
     queries: Ints
-    """This rank's rows, ascending."""
     reach: Ints
     kernel_state: dict[str, Any] = field(default_factory=dict)
-    """What a kernel derives from the rest, kept for the next layer."""
 
     @classmethod
     def of(cls, index: IndexMap, cp_rank: int = 0) -> "Runs":
-        reach = (
-            index.bounds[1:].repeat(np.diff(index.bounds)) if index.reach is None else index.reach
-        )
+        """The pattern that an index map gives this rank."""
+        reach = index.reach
+        if reach is None:  # nothing is shared, so each key reaches to the end of its slot
+            slot_sizes = np.diff(index.bounds)
+            reach = index.bounds[1:].repeat(slot_sizes)
         return cls(index.bounds, index.shards[cp_rank], reach)
 
     @cached_property
     def plain(self) -> bool:
         """Whether every slot is a causal sequence on this rank, and no more."""
-        return all(run.causal for run in self.runs) and len(self.queries) == len(self.reach)
+        holds_every_row = len(self.queries) == len(self.reach)
+        return holds_every_row and all(run.causal for run in self.runs)
 
     @cached_property
     def runs(self) -> list[Run]:
         """The causal runs, which cover each query once, then those over earlier keys."""
-        slot = self.bounds.searchsorted(self.queries, "right") - 1
-        cuts = np.flatnonzero(
-            (np.diff(self.queries, prepend=-2) != 1) | (np.diff(slot, prepend=-1) != 0)
-        )
-        sizes = np.diff(cuts, append=len(self.queries))
         causal: list[Run] = []
-        full: list[Run] = []
-        for start, size, row, first in np.stack(
-            [cuts, sizes, self.queries[cuts], self.bounds[slot[cuts]]], 1
-        ).tolist():
-            last = causal[-1] if causal else None
-            if last and last.keys.stop == row and row - last.keys.start == size * last.count_:
-                queries, keys = (
-                    slice(last.queries.start, start + size),
-                    slice(last.keys.start, row + size),
+        earlier_in_slot: list[Run] = []
+        for start, size, row, slot_start in self._stretches():
+            queries = slice(start, start + size)
+            keys = slice(row, row + size)
+            if causal and _continues(causal[-1], keys):
+                # Equal squares go to the kernel as one batch.
+                last = causal[-1]
+                causal[-1] = Run(
+                    queries=slice(last.queries.start, queries.stop),
+                    keys=slice(last.keys.start, keys.stop),
+                    causal=True,
+                    count_=last.count_ + 1,
                 )
-                causal[-1] = Run(queries, keys, True, last.count_ + 1)
             else:
-                causal.append(Run(slice(start, start + size), slice(row, row + size), True))
-            if first < row:
-                full.append(Run(slice(start, start + size), slice(first, row), False))
-        return causal + full + self._prefix_runs()
+                causal.append(Run(queries, keys, causal=True))
+            if slot_start < row:  # context parallelism cut the slot before this stretch
+                earlier_in_slot.append(Run(queries, slice(slot_start, row), causal=False))
+        return causal + earlier_in_slot + self._prefix_runs()
+
+    def _stretches(self) -> list[list[int]]:
+        """Cut this rank's rows wherever they skip a row or enter another slot.
+
+        Returns:
+            For each stretch: its place among this rank's rows, its size, its first row, and the
+            first row of its slot.
+        """
+        slot = self.bounds.searchsorted(self.queries, "right") - 1
+        # The prepended values make the first row begin a stretch.
+        skips_rows = np.diff(self.queries, prepend=-2) != 1
+        enters_slot = np.diff(slot, prepend=-1) != 0
+        starts = np.flatnonzero(skips_rows | enters_slot)
+        sizes = np.diff(starts, append=len(self.queries))
+        first_rows = self.queries[starts]
+        slot_starts = self.bounds[slot[starts]]
+        return np.stack([starts, sizes, first_rows, slot_starts], axis=1).tolist()
 
     def _prefix_runs(self) -> list[Run]:
         """Each node of the prefix tree, under all the later slots that descend from it."""
-        edges = np.union1d(np.flatnonzero(np.diff(self.reach)) + 1, self.bounds)
-        starts = edges[:-1]
-        after = self.queries.searchsorted(self.bounds[self.bounds.searchsorted(starts, "right")])
-        until = self.queries.searchsorted(self.reach[starts])
-        nodes = np.stack([after, until, starts, edges[1:]], 1)[after < until]
-        return [Run(slice(q0, q1), slice(k0, k1), False) for q0, q1, k0, k1 in nodes.tolist()]
+        # A node is a range of keys that lie in one slot and have one reach.
+        reach_changes = np.flatnonzero(np.diff(self.reach)) + 1
+        edges = np.union1d(reach_changes, self.bounds)
+        key_starts = edges[:-1]
+        key_stops = edges[1:]
+
+        # The queries of a node's own slot see it through the other runs.
+        slot_ends = self.bounds[self.bounds.searchsorted(key_starts, "right")]
+        query_starts = self.queries.searchsorted(slot_ends)
+        query_stops = self.queries.searchsorted(self.reach[key_starts])
+
+        nodes = np.stack([query_starts, query_stops, key_starts, key_stops], axis=1)
+        seen_nodes = nodes[query_starts < query_stops]
+        return [
+            Run(slice(query_start, query_stop), slice(key_start, key_stop), causal=False)
+            for query_start, query_stop, key_start, key_stop in seen_nodes.tolist()
+        ]
+
+
+def _continues(run: Run, keys: slice) -> bool:
+    """Whether the square over `keys` directly follows the squares of `run`, and has their size."""
+    size = keys.stop - keys.start
+    run_size = run.keys.stop - run.keys.start
+    return run.keys.stop == keys.start and run_size == size * run.count_

@@ -9,41 +9,73 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-TILE = 2**18  # logits at a time
+TILE = 2**18
+"""The logits to work on at a time."""
+MIN_TILE_ROWS = 2
 LN2 = math.log(2)
 
 
-def _tiles(logits: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Rows, an fp32 copy of their logits, and scratch space of the same shape."""
-    count, width = logits.shape
-    step = max(2, TILE // width)
-    copy, scratch = logits.new_empty(2, min(step, count), width, dtype=torch.float32)
-    for start in range(0, count, step):
-        size = min(step, count - start)
-        yield (
-            slice(start, start + size),
-            copy[:size].copy_(logits[start : start + size]),
-            scratch[:size],
-        )
-
-
 def row_stats(logits: Tensor, scale: Tensor) -> Tensor:
-    """[3, n]: with z = scale * logits and u = z - max z, the max z, sum(exp u) and sum(u exp u)."""
+    """Reduce each row to the three numbers that give its log-sum-exp and its entropy.
+
+    Args:
+        logits: [n, vocabulary], in any precision.
+        scale: [n] in fp32: the inverse temperatures.
+
+    Returns:
+        [3, n] in fp32. With z = scale * logits and u = z - max z, the rows are max z, sum(exp u)
+        and sum(u exp u).
+    """
     stats = logits.new_empty(3, len(logits), dtype=torch.float32)
-    (top, total, moment), binary = stats, scale[:, None] / LN2
-    for rows, u, e in _tiles(logits):
+    top, total, moment = stats
+    base2_scale = scale[:, None] / LN2
+    for rows, u, scratch in _tiles(logits):
         torch.amax(u, 1, out=top[rows])
-        u.sub_(top[rows, None]).mul_(binary[rows])
-        torch.sum(torch.exp2(u, out=e), 1, out=total[rows])
-        torch.sum(e.mul_(u), 1, out=moment[rows])
-    top.mul_(scale)
-    moment.mul_(LN2)
+        u.sub_(top[rows, None])
+        u.mul_(base2_scale[rows])
+        exp_u = torch.exp2(u, out=scratch)
+        torch.sum(exp_u, 1, out=total[rows])
+        u_exp_u = exp_u.mul_(u)
+        torch.sum(u_exp_u, 1, out=moment[rows])
+    top.mul_(scale)  # the maximum was taken before scaling
+    moment.mul_(LN2)  # u was in base 2
     return stats
 
 
 def row_gradient(logits: Tensor, scale: Tensor, lse: Tensor, offset: Tensor, slope: Tensor) -> None:
-    """Overwrite logits with exp(u) * (offset + slope * u), where u = scale * logits - lse."""
-    shift, binary, slope = (x[:, None] for x in (lse / scale, scale / LN2, slope * LN2))
-    for rows, u, p in _tiles(logits):
-        torch.exp2(u.sub_(shift[rows]).mul_(binary[rows]), out=p)
-        logits[rows] = u.mul_(slope[rows]).add_(offset[rows, None]).mul_(p)
+    """Overwrite the logits with exp(u) * (offset + slope * u), where u = scale * logits - lse.
+
+    Args:
+        logits: [n, vocabulary], in any precision.
+        scale: [n] in fp32: the inverse temperatures.
+        lse: [n] in fp32: the log-sum-exp of the scaled logits.
+        offset: [n] in fp32.
+        slope: [n] in fp32.
+    """
+    shift = (lse / scale)[:, None]
+    base2_scale = (scale / LN2)[:, None]
+    base2_slope = (slope * LN2)[:, None]
+    for rows, u, scratch in _tiles(logits):
+        u.sub_(shift[rows])
+        u.mul_(base2_scale[rows])
+        probabilities = torch.exp2(u, out=scratch)
+        u.mul_(base2_slope[rows])
+        u.add_(offset[rows, None])
+        u.mul_(probabilities)
+        logits[rows] = u
+
+
+def _tiles(logits: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Yield rows, an fp32 copy of their logits, and scratch space of the same shape.
+
+    Every tile uses the same two buffers, so each overwrites the one before.
+    """
+    count, width = logits.shape
+    tile_rows = max(MIN_TILE_ROWS, TILE // width)
+    copy, scratch = logits.new_empty(2, min(tile_rows, count), width, dtype=torch.float32)
+    for start in range(0, count, tile_rows):
+        size = min(tile_rows, count - start)
+        rows = slice(start, start + size)
+        tile = copy[:size]
+        tile.copy_(logits[rows])
+        yield rows, tile, scratch[:size]
