@@ -42,6 +42,10 @@ class Gradients:
             return where_unchanged(self._sums[parameter], gradient)
         return gradient.float()
 
+    def covers(self, parameters: Iterable[nn.Parameter]) -> bool:
+        """Whether these are still the parameters that it was made for."""
+        return list(map(id, parameters)) == list(map(id, self._parameters))
+
     def clear(self) -> None:
         """Forget what stands behind `.grad`, once that has been cleared."""
         self._sums.clear()
@@ -94,7 +98,8 @@ class Gradients:
 
         def begin(_: Tensor) -> None:
             self._widen_all()
-            Tensor._execution_engine.queue_callback(self._narrow_all)  # type: ignore[attr-defined]
+            # The engine calls this when the whole backward pass is over, as it does for DDP.
+            torch.autograd.Variable._execution_engine.queue_callback(self._narrow_all)
 
         is_narrow = self._parameters[0].dtype != torch.float32
         is_buffered = any(hasattr(parameter, "main_grad") for parameter in self._parameters)

@@ -28,7 +28,8 @@ def build_chunks(config: Any, options: ModelOptions, value_head: bool) -> list[G
         options: The layout, the precision and the back end.
         value_head: Whether the model ends in a critic's head, and not an LM's.
     """
-    megatron_config = transformer_config(config, options)
+    with compat.without_notices():
+        megatron_config = transformer_config(config, options)
     parallel = options.parallel
     vp_stages = range(parallel.vpp) if parallel.interleaved else [None]
     chunks = []

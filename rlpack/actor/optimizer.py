@@ -42,7 +42,7 @@ class Optimizer:
         betas: tuple[float, float] = (0.9, 0.999),
     ) -> None:
         _check_rates(lr=lr, weight_decay=weight_decay)
-        model.check_dtype()
+        model.check_parameters()
         self.model = model
         self.clip_grad = clip_grad
 
@@ -127,11 +127,12 @@ class Optimizer:
         Every rank must call it. It changes nothing, so more backward passes may follow.
         """
         self._collect()
-        own_parts = {parameter: parameter.main_grad.clone() for parameter in self._addresses}  # type: ignore[attr-defined]
+        buffers = [vars(parameter)["main_grad"] for parameter in self._addresses]
+        own_parts = [buffer.clone() for buffer in buffers]
         self._reduce(whole=True)
         whole = self.model.gradients()
-        for parameter, own_part in own_parts.items():
-            parameter.main_grad.copy_(own_part)  # type: ignore[attr-defined]
+        for buffer, own_part in zip(buffers, own_parts, strict=True):
+            buffer.copy_(own_part)
         return whole
 
     def count_from(self, updates: int) -> None:

@@ -21,12 +21,13 @@ from rlpack.actor.passes import run_pass
 from rlpack.errors import CallOrderError, ModelFileError, UnsupportedError
 from rlpack.models import hub, saving
 from rlpack.models.family import family_of
+from rlpack.models.layout import Layout
 from rlpack.ops.objective import Objective
 from rlpack.ops.scoring import Scores
 from rlpack.packing.batch import MicroBatch, Request, Work
 from rlpack.packing.planner import Plan
 
-# A file holds about half of this. Larger buckets are slower, since their memory is never reused.
+# A file holds about half of this.
 SAVE_BUCKET_BYTES = 4 * 2**30
 
 
@@ -63,7 +64,6 @@ class PackedModel(nn.Module):
         join(self.options.parallel)
         self.chunks = build_chunks(config, self.options, self.has_value_head)
         self.stages = nn.ModuleList(self.chunks)
-        self.layouts = mapping.layouts(self.chunks, self.family.names)
         self.routers = RouterBalance(self.chunks) if self.family.experts else None
         self.gradient_sums = Gradients(self.parameters())
         if dist.get_world_size() > 1:
@@ -92,6 +92,10 @@ class PackedModel(nn.Module):
     def model(self) -> Any:
         """This rank's Megatron GPTModel; the first chunk, in an interleaved pipeline."""
         return self.chunks[0]
+
+    def layouts(self) -> dict[nn.Parameter, Layout]:
+        """Which Hugging Face tensors each of this rank's parameters holds."""
+        return mapping.layouts(self.chunks, self.family.names)
 
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
         """Take whole tensors under Hugging Face names. An `Optimizer` goes on from them.
@@ -136,7 +140,7 @@ class PackedModel(nn.Module):
         Raises:
             InputError: A weight is not finite, or has a shape that the format cannot hold.
         """
-        return export.buckets(mapping.shards(self.layouts), format, dtype, bucket_bytes)
+        return export.buckets(mapping.shards(self.layouts()), format, dtype, bucket_bytes)
 
     def save_pretrained(
         self, folder: str | Path, format: str | None = None, *, dtype: torch.dtype | None = None
@@ -170,7 +174,7 @@ class PackedModel(nn.Module):
 
     def gradients(self) -> dict[str, Tensor]:
         """fp32 gradients under Hugging Face names. For their sum over ranks, ask the `Optimizer`."""
-        shards = mapping.shards(self.layouts, self.gradient_sums.total)
+        shards = mapping.shards(self.layouts(), self.gradient_sums.total)
         gradients = {}
         for bucket in export.buckets(shards, check_finite=False):
             gradients.update(bucket)
@@ -181,11 +185,12 @@ class PackedModel(nn.Module):
         super().zero_grad(set_to_none)
         self.gradient_sums.clear()
 
-    def check_dtype(self) -> None:
-        """Raise a `CallOrderError` after a cast, which Megatron's settings would not follow."""
-        for parameter in self.parameters():
-            if parameter not in self.layouts:
-                raise CallOrderError("the model's parameters were replaced: use load_weights")
+    def check_parameters(self) -> None:
+        """Raise a `CallOrderError` after a cast or a swap, which Megatron would not follow."""
+        parameters = list(self.parameters())
+        if not self.gradient_sums.covers(parameters):
+            raise CallOrderError("the model's parameters were replaced: use load_weights")
+        for parameter in parameters:
             if parameter.dtype != self.options.dtype:
                 raise CallOrderError(
                     f"the model was built in {self.options.dtype} and cast to {parameter.dtype}: "
@@ -207,7 +212,7 @@ class PackedModel(nn.Module):
         Returns:
             This rank's own results, with tokens numbered as in `work.batch`.
         """
-        self.check_dtype()
+        self.check_parameters()
         if objective is None:
             scores = run_pass(self.chunks, work, self._score, self.outputs, None)
             self.gradient_sums.sum_backward_of(scores.values)
@@ -241,7 +246,7 @@ class PackedModel(nn.Module):
         value_bias = value_head.replace(".weight", ".bias")
         if self.has_value_head and value_bias in weights and weights[value_bias].any():
             raise ModelFileError(f"the checkpoint has {value_bias}, which rlpack's critic lacks")
-        for shard in mapping.shards(self.layouts):
+        for shard in mapping.shards(self.layouts()):
             # A language model's checkpoint has no value head, which then stays as it is.
             if shard.name != value_head or value_head in weights:
                 yield shard

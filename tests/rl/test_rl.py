@@ -83,3 +83,27 @@ def test_a_value_gains_nothing_beyond_the_clip():
         old_values=torch.zeros(2),
     )
     assert losses.tolist() == [1.5**2 / 2, 1.75**2 / 2]
+
+
+def test_a_group_of_one_has_no_advantage_and_whole_number_rewards_work():
+    assert group_advantages(torch.tensor([[0.3], [1.0]])).tolist() == [[0], [0]]
+    assert group_advantages(torch.tensor([[0, 1]]), normalize=False).tolist() == [[-0.5, 0.5]]
+
+
+def test_nothing_outside_a_mask_of_any_dtype_comes_through():
+    mask = torch.tensor([[1, 0, 1]])
+    values = torch.tensor([[0.5, torch.nan, 0.25]])
+    advantages, returns = gae(torch.ones(1), values, mask, 1.0, 1.0)
+    assert advantages.tolist() == [[0.5, 0, 0.75]] and returns.tolist() == [[1, 0, 1]]
+    assert whiten(values, mask)[0].tolist() == pytest.approx([1, 0, -1], abs=1e-4)
+    assert token_weights(torch.ones(1, 1001).bfloat16(), "token_mean").sum() == pytest.approx(1)
+
+
+def test_a_value_of_weight_0_counts_for_nothing():
+    values = torch.zeros(2, requires_grad=True)
+    poisoned = torch.tensor([1.0, torch.nan])
+    weights = torch.tensor([1.0, 0.0])
+    ValueLoss(clip=5)(
+        values, weights=weights, returns=poisoned, old_values=poisoned
+    ).sum().backward()
+    assert values.grad.tolist() == [-1, 0]

@@ -60,9 +60,7 @@ def test_ppo_learns_on_loopback_and_its_export_answers(tmp_path):
         kind.from_pretrained(tmp_path / "model") for kind in (AutoModelForCausalLM, AutoTokenizer)
     )
     logits = model(torch.tensor(tokenizer([f"52{d}" for d in range(10)]).input_ids)).logits
-    assert (
-        model.dtype == torch.bfloat16 and (logits[:, -1].argmax(1) == torch.arange(10)).sum() >= 8
-    )
+    assert model.dtype == torch.float32 and (logits[:, -1].argmax(1) == torch.arange(10)).sum() >= 8
 
 
 @pytest.mark.parametrize(
@@ -105,6 +103,23 @@ def test_the_layout_changes_neither_rollouts_nor_gradient(tmp_path, straight, se
     assert trace(train(tmp_path / "run", "trainer.steps=2", *settings.split())) == pytest.approx(
         trace(straight[:2]), rel=1e-4
     )
+
+
+def test_a_worker_receives_only_its_share_and_an_objective_is_one_file(tmp_path):
+    gspo = Path(__file__).parents[2] / "examples/gspo.py"
+    settings = ["algorithm=grpo", f"algorithm.objective={gspo}:Gspo", "algorithm.mini_batches=2"]
+    one, two = (
+        train(tmp_path / f"dp{dp}", *settings, "trainer.steps=2", f"parallel.dp={dp}")
+        for dp in (1, 2)
+    )
+    assert trace(two) == pytest.approx(trace(one), rel=1e-4) and one[0]["grad_norm"] > 0
+    assert two[0]["sample_ratio"] == pytest.approx(one[0]["sample_ratio"], rel=1e-4)
+    assert two[0]["batch_bytes"] / one[0]["batch_bytes"] == pytest.approx(0.5, abs=0.02)
+
+
+def test_one_seed_gives_the_rewards_and_gradient_norms_of_the_first_release(straight):
+    expected = [1, 0.0833333, 2.7890625, 1.0056252, 2, 0.0859375, 2.7421875, 0.8753635]
+    assert trace(straight[:2]) == pytest.approx(expected, rel=1e-4)
 
 
 def test_skipping_leaves_the_update_unchanged(tmp_path):

@@ -34,10 +34,11 @@ def load(
     if optimizer is None:
         return
 
+    layouts = model.layouts()
     for kind in (WEIGHTS, *MOMENTS):
         tensors = stored.tensors(kind)
         for owned in optimizer.owned:
-            layout = model.layouts[owned.parameter]
+            layout = layouts[owned.parameter]
             fused = torch.empty(owned.parameter.shape)
             for name in layout.names:
                 mapping.fill(mapping.Shard(name, layout, fused), tensors)

@@ -60,11 +60,12 @@ def _files(
     """Each file's name and tensors. What they hold is added to `ranges`."""
     rank = dist.get_rank()
     tp_group = model.model.pg_collection.tp
+    layouts = model.layouts()
     for number, group in enumerate(_in_groups(_ranges_to_store(model, optimizer))):
         file = f"rank_{rank}_{number}.safetensors"
         tensors = {}
         for owned in group:
-            layout = model.layouts[owned.parameter]
+            layout = layouts[owned.parameter]
             stored = Range(
                 file=file,
                 key=layout.names[0],
@@ -87,9 +88,10 @@ def _files(
 def _ranges_to_store(model: PackedModel, optimizer: Optimizer) -> Iterator[OwnedRange]:
     """Of the ranks that update the same values, only one stores them."""
     groups = model.model.pg_collection
+    layouts = model.layouts()
     embedding = model.family.names.embedding
     for owned in optimizer.owned:
-        layout = model.layouts[owned.parameter]
+        layout = layouts[owned.parameter]
         is_tp_copy = layout.split_axis is None and groups.tp.rank() > 0
         is_tied_copy = layout.names == (embedding,) and groups.pp.rank() > 0
         if not is_tp_copy and not is_tied_copy:

@@ -1,5 +1,8 @@
 """What Megatron leaves out of a model that is built to be loaded, and not initialised."""
 
+import contextlib
+import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,6 +18,14 @@ def required_settings(interleaved: bool) -> dict[str, Any]:
         "overlap_p2p_comm": interleaved,
         "batch_p2p_comm": not interleaved,
     }
+
+
+@contextlib.contextmanager
+def without_notices() -> Iterator[None]:
+    """On 0.16, a `TransformerConfig` warns that one of its own defaults is deprecated."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "full scope is deprecated")
+        yield
 
 
 def mark_as_split(parameter: Tensor, axis: int) -> None:
