@@ -5,7 +5,7 @@ JOBS ?= 2
 ARGS ?=
 BIN := .venv/bin
 
-.PHONY: setup train test test-slow test-latest test-gpu lint peers frameworks bench bench-gpu
+.PHONY: setup train test test-slow test-latest test-gpu docs lint peers frameworks bench bench-gpu
 
 # $(call environment,FOLDER,PYTHON,PINS)
 define environment
@@ -42,6 +42,9 @@ test-slow: setup
 
 test-latest: .venv-latest/.done
 	.venv-latest/bin/pytest -n $(JOBS) tests/actor tests/packing $(ARGS)
+
+docs: setup
+	$(BIN)/python docs/build_api.py
 
 lint: setup
 	$(BIN)/ruff check .

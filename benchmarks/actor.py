@@ -1,4 +1,4 @@
-"""The actor's forward and backward pass, packing included, beside verl's on the same Megatron model."""
+"""The actor's update, packing included, beside verl's on the same Megatron model."""
 
 import argparse
 import dataclasses

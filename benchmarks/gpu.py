@@ -1,4 +1,4 @@
-"""The four workloads at full length on one GPU, on a random model of Qwen3-1.7B's shape. Needs neither Ray nor TE."""
+"""The workloads at full length on one GPU, at Qwen3-1.7B's shape. Needs neither Ray nor TE."""
 
 import argparse
 import dataclasses

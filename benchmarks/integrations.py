@@ -1,4 +1,4 @@
-"""rlpack on and off through verl's engine, and beside a padded transformers forward. Needs `make frameworks`."""
+"""rlpack on and off in verl's engine, and beside padded transformers. Needs `make frameworks`."""
 
 import statistics
 
@@ -28,7 +28,7 @@ def through_verl(config, batch, dtype, options):
 
 
 def through_transformers(config, workload, dtype, options):
-    """TRL's layout: groups in order, prompts padded left and responses right, and only response logits kept."""
+    """TRL's layout: prompts padded left, responses right, and only response logits kept."""
     model = AutoModelForCausalLM.from_config(config, dtype=dtype)
     order = sorted(range(len(workload.samples)), key=lambda i: workload.samples[i][0].tobytes())
     batches = []

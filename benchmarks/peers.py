@@ -1,4 +1,4 @@
-"""verl 0.9.1's own functions, run from its wheel without importing the package and its dependencies."""
+"""verl's own functions, run from its wheel without the package and its dependencies."""
 
 import __future__
 
@@ -82,7 +82,7 @@ def logits_processor():
 
 
 def forward():
-    """(Megatron model, jagged ids) -> jagged log-probs and entropy, where entry t is for token t + 1."""
+    """(Megatron model, jagged ids) -> log-probs and entropy, where entry t is for token t + 1."""
     names = {
         name: value
         for name, value in vars(packer()).items()

@@ -1,4 +1,4 @@
-"""Quantising beside compressed-tensors and torchao, and each format's error on SmolLM2 as transformers reads it."""
+"""Quantising beside compressed-tensors and torchao, and each format's error on SmolLM2."""
 
 import sys
 import tempfile
@@ -14,9 +14,10 @@ from tests import reference
 from tests.quant.test_formats import compressed_tensors
 
 TEXT = (
-    "A train leaves the station at nine and travels sixty miles each hour. A second train leaves an hour later on the "
-    "same track and travels eighty miles each hour. The first train is sixty miles ahead when the second one starts, "
-    "and the gap shrinks by twenty miles each hour, so the second train catches up after three hours, at one o'clock."
+    "A train leaves the station at nine and travels sixty miles each hour. A second train leaves "
+    "an hour later on the same track and travels eighty miles each hour. The first train is sixty"
+    " miles ahead when the second one starts, and the gap shrinks by twenty miles each hour, so "
+    "the second train catches up after three hours, at one o'clock."
 )
 
 

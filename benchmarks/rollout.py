@@ -1,4 +1,4 @@
-"""The rollout beside transformers' `generate`, on SmolLM2-135M with the trainer's default of 8 prompts by 4."""
+"""The rollout beside transformers' `generate`, on SmolLM2-135M with 8 prompts by 4."""
 
 import argparse
 

@@ -1,4 +1,4 @@
-"""The public functions and commands that no other benchmark covers, at a usual size and at ten times it."""
+"""The functions and commands that no other benchmark covers, at a usual size and ten times it."""
 
 import json
 import subprocess
@@ -78,8 +78,9 @@ if __name__ == "__main__":
         for name in usual:
             a, b = seconds(usual[name], large[name], repeats=2)
             row(name, f"{a * 1e3:,.1f} ms", f"{b * 1e3:,.1f} ms", f"{b / a:.1f}x")
-    timed = "import torch, time; t = time.time(); import rlpack; rlpack.preprocess_thd; print(time.time() - t)"
-    print(
-        f"\nimport rlpack and its packing, after torch: {float(command('-c', timed)().stdout) * 1e3:.0f} ms"
+    lines = ["import torch, time", "start = time.time()", "import rlpack", "rlpack.preprocess_thd"]
+    import_seconds = float(
+        command("-c", "; ".join([*lines, "print(time.time() - start)"]))().stdout
     )
+    print(f"\nimport rlpack and its packing, after torch: {import_seconds * 1e3:.0f} ms")
     print(f"rlpack --help: {seconds(command('-m', 'rlpack', '--help'))[0] * 1e3:.0f} ms")

@@ -1,4 +1,4 @@
-"""verl's own Megatron engine around a model that is already built, so that it runs without a GPU."""
+"""verl's own Megatron engine around a model that is already built, so that it needs no GPU."""
 
 from types import SimpleNamespace
 from unittest import mock
@@ -35,7 +35,7 @@ def engine(model, layout="thd", critic=False):
 
 
 def run(made, ids, mask, response, advantage, max_tokens, temperature=1.0, **flags):
-    """One forward and backward pass. Returns the engine's outputs, jagged, with entry t for token t + 1."""
+    """One forward and backward pass. In the jagged outputs, entry t is for token t + 1."""
     mask = mask.bool()
 
     def jagged(x, keep):

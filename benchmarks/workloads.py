@@ -56,7 +56,7 @@ def _real_gsm8k(path, count, shots, rng):
 
 
 def make(name, count, vocab, seed, gsm8k=None, full_length=False):
-    """`count` groups. Without the GSM8K solutions file, its two workloads are random tokens of its mean lengths."""
+    """`count` groups. Without GSM8K's file, its workloads are random tokens of its lengths."""
     rng = np.random.default_rng(seed)
 
     def tokens(mean, sigma=0.0):

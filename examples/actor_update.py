@@ -1,4 +1,4 @@
-"""One policy-gradient update on two responses to one prompt. Usage: python actor_update.py [MODEL]"""
+"""One policy-gradient update on two responses. Usage: python actor_update.py [MODEL]"""
 
 import sys
 

@@ -8,8 +8,11 @@ import random
 import re
 from pathlib import Path
 
-WORDS = """apple river stone cloud tiger chair lemon paper train music candle garden window rabbit silver bread ocean
-pencil forest mirror rocket button island honey ladder piano carpet dragon winter basket castle pepper engine""".split()  # noqa: SIM905
+WORDS = """
+apple river stone cloud tiger chair lemon paper train music candle garden window rabbit silver
+bread ocean pencil forest mirror rocket button island honey ladder piano carpet dragon winter
+basket castle pepper engine
+""".split()  # noqa: SIM905
 
 
 def reward(prompt, response, answer):

@@ -25,7 +25,7 @@ def forward_step(micro_batches, model, spec):
         loss_fn=lambda log_probs, entropy, w: -w * log_probs,
         fields={"w": weights},
     )
-    # With calculate_per_token_loss, Megatron sums losses and divides the gradient by the sum of these counts.
+    # With calculate_per_token_loss, Megatron divides the summed gradient by the sum of these.
     count = response_mask.sum().int() * (mpu.get_context_parallel_rank() == 0)
     return getattr(out, "loss", out), lambda loss: (loss, count, {"loss": loss.detach()})
 

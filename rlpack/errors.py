@@ -16,6 +16,10 @@ class UnsupportedError(RlpackError, ValueError):
     """rlpack would get this model wrong, or this device lacks what was asked for."""
 
 
+class VersionError(RlpackError, RuntimeError):
+    """An installed library is a version or a build that rlpack has not been tested with."""
+
+
 class CallOrderError(RlpackError, RuntimeError):
     """Calls came in an order that has no right result."""
 

@@ -122,7 +122,7 @@ def assert_same_gradients(actual, expected, tolerance=1e-5):
 
 
 def router_loss(folder, ids, mask):
-    """[layers, experts] counts over all real tokens, and the gradients of the load-balancing loss."""
+    """[layers, experts] counts over all real tokens, and the load-balancing loss's gradients."""
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     samples = [row[keep > 0][None] for row, keep in zip(ids, mask, strict=True) if keep.any()]
     outputs = [model.model(sample, output_router_logits=True).router_logits for sample in samples]

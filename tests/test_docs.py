@@ -55,3 +55,9 @@ def test_the_docs_commands_compose_and_every_setting_is_listed():
             config.load([word for word in command.split("#")[0].split() if "=" in word])
     listed = (ROOT / "docs/configuration.md").read_text()
     assert [key for key, _, _ in config.leaves(config.load()) if f"`{key}`" not in listed] == []
+
+
+def test_the_api_reference_is_that_of_the_docstrings_and_names_all_that_is_exported():
+    built = runpy.run_path(str(ROOT / "docs/build_api.py"))["page"]()
+    assert built == (ROOT / "docs/api.md").read_text(), "run `make docs`"
+    assert [name for name in rlpack.__all__ if f"`rlpack.{name}" not in built] == []

@@ -1,4 +1,4 @@
-"""`make test-gpu`. It needs neither Ray nor Transformer Engine, whose tests run where it is installed."""
+"""`make test-gpu`. It needs no Ray, and runs Transformer Engine's tests where that is installed."""
 
 import dataclasses
 import importlib.util

@@ -155,7 +155,7 @@ def _assemble(whole: Tensor, entry: _Entry, own: Tensor | None) -> None:
 
 
 def broadcast(tensor: Tensor, source: int) -> None:
-    """The one collective that gathers weights. NCCL needs a contiguous tensor, so others are copied."""
+    """The one collective that gathers weights. A strided tensor is copied, as NCCL requires."""
     buffer = tensor.contiguous()
     dist.broadcast(buffer.view(-1).view(torch.uint8), source)
     if buffer is not tensor and dist.get_rank() != source:

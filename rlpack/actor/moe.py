@@ -23,7 +23,7 @@ from rlpack.ops.chunks import ChunkTable
 
 
 def chunk_experts(gpt: Any, table: ChunkTable) -> None:
-    """Keep one chunk of the experts' activations alive, by computing each again for its gradient."""
+    """Keep one chunk of expert activations alive, and compute each again for its gradient."""
     for layer in gpt.decoder.layers:
         experts = layer.mlp.experts
         experts.forward = partial(_chunked, experts.forward, table)

@@ -173,7 +173,7 @@ class PackedModel(nn.Module):
             raise failure[0]
 
     def gradients(self) -> dict[str, Tensor]:
-        """fp32 gradients under Hugging Face names. For their sum over ranks, ask the `Optimizer`."""
+        """fp32 gradients under Hugging Face names. The `Optimizer` has their sum over ranks."""
         shards = mapping.shards(self.layouts(), self.gradient_sums.total)
         gradients = {}
         for bucket in export.buckets(shards, check_finite=False):

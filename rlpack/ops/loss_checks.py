@@ -81,7 +81,7 @@ def evaluate_whole(
 
 
 def made_up_outputs(kinds: int, count: int, device: torch.device) -> Tensor:
-    """[kinds, count] values to try a loss on before the model has run. The first row is negative."""
+    """[kinds, count] values to try a loss on before the model has run. Row 0 is negative."""
     generator = torch.Generator().manual_seed(0)
     outputs = MADE_UP_RANGE * torch.rand(kinds, count, generator=generator)
     outputs[0].neg_()

@@ -128,7 +128,8 @@ def _check_combinations(config: Config) -> None:
     rollout = config.rollout
     if algorithm.name == "grpo" and rollout.group < 2:
         raise SettingError(
-            "algorithm=grpo compares responses to one prompt, so it needs rollout.group of 2 or more"
+            "algorithm=grpo compares responses to one prompt, "
+            "so it needs rollout.group of 2 or more"
         )
     if algorithm.mini_batches > rollout.prompts:
         raise SettingError(

@@ -53,7 +53,7 @@ class RunFolder:
         write_whole(self.path / RECORD, json.dumps(record, indent=2))
 
     def refuse_foreign_files(self) -> None:
-        """For a folder without a record: raise a `RunFolderError` if a run would overwrite files."""
+        """Raise a `RunFolderError` if a new run would overwrite files that no run made."""
         for name in OWN_NAMES:
             if (self.path / name).exists():
                 raise RunFolderError(

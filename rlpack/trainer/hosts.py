@@ -49,7 +49,7 @@ class Call(Generic[Result]):
 
 @dataclass(frozen=True)
 class Remote(Generic[Worker]):
-    """A worker in another process. Its methods are called by reference, so they are type-checked."""
+    """A worker in another process. Its methods are named by reference, so calls are typed."""
 
     host: Any
 

@@ -93,7 +93,7 @@ class Identity:
         return _digest([self.settings, self.layout, self.to_json()["inputs"]])[:8]
 
     def changed_settings(self, earlier: "Identity") -> list[str]:
-        """Each setting that differs, in words. One that is newer than a run had its default then."""
+        """Each setting that differs, in words. One newer than the run had its default then."""
         before = learning_settings(Config()) | earlier.settings
         return [
             f"{key} was {before[key]}, not {value}"

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from rlpack import Actor, Optimizer, Parallel
 from rlpack.actor import compat
-from rlpack.errors import CallOrderError, ModelFileError, UnsupportedError
+from rlpack.errors import CallOrderError, ModelFileError, VersionError
 from rlpack.ops.patching import environment_with
 from tests import ranks
 from tests import reference as ref
@@ -338,5 +338,5 @@ assert not removed & names
 
 @pytest.mark.parametrize("version", ["0.15.3", "0.22.0rc0", "1.0.0"])
 def test_a_megatron_that_was_never_tested_is_refused(version):
-    with pytest.raises(UnsupportedError, match=f"but {version} is installed"):
+    with pytest.raises(VersionError, match=f"but {version} is installed"):
         compat.check_version(version)

@@ -77,7 +77,7 @@ def test_258_columns_over_two_ranks_equal_the_whole(folders):
 
 
 def hold_like_te(actor):
-    """Attach what a Transformer Engine FP8 parameter has: bytes, and scales padded to a multiple of 4."""
+    """Attach what Transformer Engine's FP8 parameters have: bytes, and padded scales."""
     for parameter, layout in actor.layouts().items():
         if not layout.is_layer_matrix:
             continue

@@ -190,7 +190,7 @@ def test_verls_engine_gives_the_same_results_from_fewer_rows(folders, axes):
 @pytest.fixture
 def on():
     ours.enable()
-    ours.engine.say.cache_clear()
+    ours.choice.say.cache_clear()
     yield
     ours.disable()
 
@@ -235,7 +235,8 @@ import rlpack.integrations.verl as ours
 from verl.models.mcore import model_forward
 from verl.workers.config import HFModelConfig
 assert model_forward.preprocess_thd_engine is not ours.preprocess_thd_engine
-HFModelConfig(path={str(folders())!r}, load_tokenizer=False, external_lib="rlpack.integrations.verl.on")
+path = {str(folders())!r}
+HFModelConfig(path=path, load_tokenizer=False, external_lib="rlpack.integrations.verl.on")
 assert model_forward.preprocess_thd_engine is ours.preprocess_thd_engine
 """
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)

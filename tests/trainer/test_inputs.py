@@ -80,7 +80,8 @@ def test_held_out_prompts_are_never_trained_on(tmp_path):
 
 
 def test_help_loads_nothing_heavy():
-    code = "import sys, rlpack.cli; rlpack.cli._parser().print_help(); assert 'torch' not in sys.modules"
+    code = "import sys, rlpack.cli; rlpack.cli._parser().print_help()\n"
+    code += "assert 'torch' not in sys.modules"
     assert (
         "inspect"
         in subprocess.run(

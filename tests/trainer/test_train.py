@@ -154,9 +154,12 @@ def test_a_stopped_run_is_saved_and_resumes_on_another_layout(tmp_path, straight
     assert before == {path: path.read_bytes() for path in run.folder.rglob("*.json*")}
 
 
-def test_a_run_stored_in_format_1_resumes(tmp_path):
-    """The stored run stopped at step 2; straight.jsonl is from one that did not. Never write either again."""
-    shutil.copytree(Path(__file__).with_name("format_1"), tmp_path, dirs_exist_ok=True)
+@pytest.mark.parametrize("format", ["format_1", "format_2"])
+def test_a_stored_run_resumes(tmp_path, format):
+    """Each stopped at step 2, and straight.jsonl is from one that did not. Never rewrite them."""
+    here = Path(__file__).parent
+    shutil.copytree(here / "format_1", tmp_path, dirs_exist_ok=True, ignore=lambda *_: ["run"])
+    shutil.copytree(here / format / "run", tmp_path / "run")
     expected = [json.loads(line) for line in (tmp_path / "straight.jsonl").read_text().splitlines()]
     metrics = train(tmp_path / "run", "--config", "settings.yaml", "trainer.steps=4", cwd=tmp_path)
     assert "resuming after step 2" in (tmp_path / "run.log").read_text()

@@ -13,7 +13,7 @@ These lean on Megatron's private names. That is why other versions are refused, 
 
 from megatron.core import __version__
 
-from rlpack.errors import UnsupportedError
+from rlpack.errors import VersionError
 
 OLDEST = (0, 16)
 NEWEST = (0, 21)
@@ -23,11 +23,11 @@ def check_version(version: str) -> tuple[int, int]:
     """The major and minor number of a megatron-core version that rlpack accepts.
 
     Raises:
-        UnsupportedError: rlpack has not been tested on it.
+        VersionError: rlpack has not been tested on it.
     """
     major, minor = (int(number) for number in version.split(".")[:2])
     if not OLDEST <= (major, minor) <= NEWEST:
-        raise UnsupportedError(
+        raise VersionError(
             f"rlpack runs on megatron-core {OLDEST[0]}.{OLDEST[1]} to {NEWEST[0]}.{NEWEST[1]}, "
             f"but {version} is installed"
         )

@@ -29,7 +29,7 @@ def without_notices() -> Iterator[None]:
 
 
 def mark_as_split(parameter: Tensor, axis: int) -> None:
-    """Megatron marks only what it initialises, yet its gradient norm reads the mark. All versions."""
+    """Megatron marks only what it initialises, yet its gradient norm needs it. All versions."""
     vars(parameter).update(tensor_model_parallel=True, partition_dim=axis)
 
 

@@ -1,4 +1,4 @@
-"""Importing this turns rlpack on: `actor_rollout_ref.model.external_lib=rlpack.integrations.verl.on`."""
+"""Importing this turns rlpack on. Name it as verl's `actor_rollout_ref.model.external_lib`."""
 
 from rlpack.integrations.verl.switch import enable
 

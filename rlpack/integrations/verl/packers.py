@@ -1,99 +1,24 @@
-"""verl's eight packing functions, with its signatures and results, on rlpack's index map."""
+"""verl's eight packing functions, with its signatures and results, on rlpack's index map.
+
+The four that end in `_engine` take jagged tensors, and the others [B, S] under a mask.
+"""
 
 import inspect
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from rlpack.errors import InputError
 from rlpack.integrations.verl.padding import bshd_width, thd_bounds
-from rlpack.packing.arrays import Gather, Ints, boundaries, ranges, upload
+from rlpack.integrations.verl.rows import index_map, rolled, zigzag_positions
+from rlpack.packing.arrays import Ints, boundaries, upload
 from rlpack.packing.index_map import IndexMap
 from rlpack.packing.packed import Packed, all_gather, thd_fields
 from rlpack.packing.ragged import Ragged
 from rlpack.packing.spec import Spec
-
-
-def _mpu() -> Any:
-    from megatron.core import parallel_state
-
-    return parallel_state
-
-
-def _cp(local_size: int | None = None, group: Any = None) -> tuple[int, int]:
-    """This rank's context-parallel size and place, which dynamic CP sets for each micro-batch."""
-    if local_size is None:
-        return _mpu().get_context_parallel_world_size(), _mpu().get_context_parallel_rank()
-    return local_size, dist.get_rank(group=group)
-
-
-def _is_zigzag(cp_layout: str) -> bool:
-    if cp_layout not in ("zigzag", "contiguous"):
-        raise ValueError(f"Unsupported context parallel layout: {cp_layout}")
-    return cp_layout == "zigzag"
-
-
-def _index(lengths: Ints, bounds: Ints, cp: int, zigzag: bool = True) -> IndexMap:
-    index = IndexMap(lengths, ranges(bounds[:-1], lengths), bounds, cp)
-    if not zigzag:
-        index.shards = np.arange(index.total).reshape(cp, -1)
-    return index
-
-
-def _params(
-    bounds: Ints, device: torch.device, cp_layout: str | None = None, cp: int = 1, **extra: Any
-) -> Any:
-    from megatron.core.packed_seq_params import PackedSeqParams
-
-    accepted = inspect.signature(PackedSeqParams).parameters if cp_layout else {}
-    if "cp_partition_mode" in accepted or any(p.kind is p.VAR_KEYWORD for p in accepted.values()):
-        extra["cp_partition_mode"] = cp_layout
-    elif cp_layout == "contiguous" and cp > 1:
-        raise ValueError(
-            "cp_layout='contiguous' needs a megatron-core with PackedSeqParams.cp_partition_mode"
-        )
-    return PackedSeqParams(qkv_format="thd", **thd_fields(bounds, device), **extra)
-
-
-def _rolled(packed: Packed, zigzag: bool = True) -> Tensor:
-    """verl's labels: each row's successor, wrapping around its sample, its slot or its buffer row."""
-    index, rows = packed.index, packed.index.shards[packed.cp_rank]
-    slot = index.bounds.searchsorted(rows, "right") - 1
-    start, size = index.bounds[slot], np.diff(index.bounds)[slot] if zigzag else index.lengths[slot]
-    if packed.layout == "thd" and zigzag and index.cp == 1:
-        start, size = np.zeros_like(rows), np.full_like(rows, index.total)
-    tokens = np.full(index.total + 1, -1)
-    tokens[index.rows] = np.arange(len(index.rows))
-    following = np.where(rows - start < size, start + (rows - start + 1) % size.clip(1), -1)
-    return Gather(tokens[following], packed.device)(packed.token_ids).view(packed.input_ids.shape)
-
-
-def _zigzag_positions(index: IndexMap, rank: int, roll: bool) -> Ints:
-    """verl numbers padding too in the first half of a slot, and its roll leaves each chunk's last row alone."""
-    rows = index.shards[rank]
-    slot = index.bounds.searchsorted(rows, "right") - 1
-    place, size = rows - index.bounds[slot], np.diff(index.bounds)[slot]
-    positions = place * (place < np.maximum(index.lengths[slot], size // 2))
-    if not roll:
-        return positions
-    last_of_chunk = (place + 1) % (size // (2 * index.cp)) == 0
-    return np.where(last_of_chunk, positions * (place + 1 < size), np.roll(positions, -1))
-
-
-def _unpack(output: Tensor, ragged: Ragged, index: IndexMap, rank: int, group: Any) -> Tensor:
-    rows = torch.cat(all_gather(output, group, rank, index.cp)) if index.cp > 1 else output
-    return ragged.restore(rows.flatten(0, 1).index_select(0, upload(index.places, output.device)))
-
-
-def _unpack_thd(
-    output: Tensor, ragged: Ragged, params: Any, local_cp: int | None = None, zigzag: bool = True
-) -> Tensor:
-    group = _mpu().get_context_parallel_group() if local_cp is None else params.cp_group
-    cp, rank = _cp(local_cp, group)
-    bounds = params.cu_seqlens_q_padded.cpu().numpy().astype(np.int64)
-    return _unpack(output, ragged, _index(ragged.lengths, bounds, cp, zigzag), rank, group)
 
 
 def preprocess_packed_seqs(
@@ -102,14 +27,13 @@ def preprocess_packed_seqs(
     pre_process: bool = True,
     use_fp8_padding: bool = False,
 ) -> tuple[Tensor, Any]:
-    ragged, (cp, rank) = Ragged.of(attention_mask, attention_mask), _cp()
-    bounds = thd_bounds(
-        ragged.lengths, _mpu().get_tensor_model_parallel_world_size(), cp, use_fp8_padding
-    )
+    """This rank's [1, T/cp, ...] rows, and the `PackedSeqParams`."""
+    ragged = _under_mask(attention_mask)
+    cp = _context_parallel()
+    bounds = thd_bounds(ragged.lengths, _tp(), cp.size, use_fp8_padding)
     if pre_process:
-        input_ids = Packed(
-            input_ids, ragged, _index(ragged.lengths, bounds, cp), "thd", rank
-        ).input_ids
+        index = index_map(ragged.lengths, bounds, cp.size)
+        input_ids = Packed(input_ids, ragged, index, "thd", cp.rank).input_ids
     return input_ids, _params(bounds, input_ids.device)
 
 
@@ -121,11 +45,10 @@ def postprocess_packed_seqs(
     seq_len: int,
     post_process: bool = True,
 ) -> Tensor:
-    return (
-        _unpack_thd(output, Ragged.of(attention_mask, attention_mask), packed_seq_params)
-        if post_process
-        else output
-    )
+    """[B, S, ...] from this rank's packed rows."""
+    if not post_process:
+        return output
+    return _unpack_thd(output, _under_mask(attention_mask), packed_seq_params, _context_parallel())
 
 
 def preprocess_bshd(
@@ -136,25 +59,18 @@ def preprocess_bshd(
     pre_process: bool = True,
     use_fp8_padding: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    if _cp()[0] > 1:
-        raise ValueError(
+    """Ids, mask and positions, padded on the right only. verl's own lacks `use_fp8_padding`."""
+    if _context_parallel().size > 1:
+        raise InputError(
             "verl's mask form of BSHD has no context parallelism: use preprocess_bshd_engine"
         )
-    ragged, tp = (
-        Ragged.of(attention_mask, attention_mask),
-        _mpu().get_tensor_model_parallel_world_size(),
-    )
-    spec = Spec(
-        recipe="blockwise" if use_fp8_padding else "none",
-        tp=tp,
-        sequence_parallel=sequence_parallel,
-    )
-    packed = Packed(attention_mask, ragged, IndexMap.bshd(ragged.lengths, spec), "bshd")
-    return (
-        packed.pack(input_ids) if pre_process else input_ids,
-        packed.input_ids,
-        packed.pack(position_ids),
-    )
+    ragged = _under_mask(attention_mask)
+    recipe = "blockwise" if use_fp8_padding else "none"
+    spec = Spec(recipe=recipe, tp=_tp(), sequence_parallel=sequence_parallel)
+    packed_mask = Packed(attention_mask, ragged, IndexMap.bshd(ragged.lengths, spec), "bshd")
+    if pre_process:
+        input_ids = packed_mask.pack(input_ids)
+    return input_ids, packed_mask.input_ids, packed_mask.pack(position_ids)
 
 
 def postprocess_bshd(
@@ -164,10 +80,11 @@ def postprocess_bshd(
     origin_seqlen: int,
     post_process: bool = True,
 ) -> Tensor:
+    """[B, S, ...] with the padding where it was."""
     if not post_process:
         return result
-    original = Ragged.of(original_attention_mask, original_attention_mask)
-    return original.restore(Ragged.of(attention_mask, attention_mask).tokens(result))
+    tokens = _under_mask(attention_mask).tokens(result)
+    return _under_mask(original_attention_mask).restore(tokens)
 
 
 def preprocess_thd_engine(
@@ -180,34 +97,34 @@ def preprocess_thd_engine(
     pad_to_length_bucket: int | None = None,
     cp_layout: str = "zigzag",
 ) -> tuple[Tensor, Any, Tensor | None]:
-    zigzag, ragged, dynamic = _is_zigzag(cp_layout), Ragged.of(input_ids, None), {}
-    if local_cp_size is not None:
+    """This rank's [1, T/cp, ...] rows, the `PackedSeqParams`, and the positions."""
+    zigzag = _is_zigzag(cp_layout)
+    ragged = Ragged.of(input_ids, None)
+    extra_params: dict[str, Any] = {}
+    if local_cp_size is None:
+        cp = _context_parallel()
+    else:
         group = _mpu().get_dynamic_data_context_parallel_groups(group_size=local_cp_size)
-        dynamic = {"local_cp_size": local_cp_size, "cp_group": group}
-    (cp, rank), tp = (
-        _cp(local_cp_size, dynamic.get("cp_group")),
-        _mpu().get_tensor_model_parallel_world_size(),
-    )
+        cp = _Ranks(local_cp_size, dist.get_rank(group=group), group)
+        extra_params = {"local_cp_size": local_cp_size, "cp_group": group}
+    extra_params |= _partition_mode(cp_layout, cp.size)
+
     bounds = thd_bounds(
-        ragged.lengths, tp, cp, use_fp8_padding, zigzag, min_local_rows, pad_to_length_bucket
+        ragged.lengths,
+        _tp(),
+        cp.size,
+        use_fp8_padding,
+        zigzag,
+        min_local_rows,
+        pad_to_length_bucket,
     )
-    params = _params(bounds, input_ids.device, cp_layout, cp, **dynamic)
+    params = _params(bounds, input_ids.device, **extra_params)
     if not pre_process:
         return input_ids, params, None
-    index = _index(ragged.lengths, bounds, cp, zigzag)
-    packed = Packed(input_ids, ragged, index, "thd", rank)
-    if cp > 1 and zigzag:
-        positions = upload(_zigzag_positions(index, rank, need_roll), packed.device)[None]
-    elif need_roll:
-        positions = _rolled(
-            Packed(
-                upload(index.positions, packed.device), Ragged(ragged.lengths), index, "thd", rank
-            ),
-            zigzag,
-        )
-    else:
-        positions = packed.position_ids
-    return _rolled(packed, zigzag) if need_roll else packed.input_ids, params, positions
+    index = index_map(ragged.lengths, bounds, cp.size, zigzag)
+    packed = Packed(input_ids, ragged, index, "thd", cp.rank)
+    rows = rolled(packed, zigzag) if need_roll else packed.input_ids
+    return rows, params, _thd_positions(packed, zigzag, need_roll)
 
 
 def postprocess_thd_engine(
@@ -219,10 +136,16 @@ def postprocess_thd_engine(
     local_cp_size: int | None = None,
     cp_layout: str = "zigzag",
 ) -> Tensor:
+    """A jagged tensor like `input_ids`, from this rank's packed rows."""
     zigzag = _is_zigzag(cp_layout)
     if not post_process:
         return output
-    return _unpack_thd(output, Ragged.of(input_ids, None), packed_seq_params, local_cp_size, zigzag)
+    if local_cp_size is None:
+        cp = _context_parallel()
+    else:
+        group = packed_seq_params.cp_group
+        cp = _Ranks(local_cp_size, dist.get_rank(group=group), group)
+    return _unpack_thd(output, Ragged.of(input_ids, None), packed_seq_params, cp, zigzag)
 
 
 def preprocess_bshd_engine(
@@ -232,50 +155,124 @@ def preprocess_bshd_engine(
     use_fp8_padding: bool = False,
     forced_max_seqlen: int | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    ragged, (cp, rank) = Ragged.of(input_ids, None), _cp()
-    count, longest, tp = (
-        len(ragged.lengths),
-        int(ragged.lengths.max()),
-        _mpu().get_tensor_model_parallel_world_size(),
-    )
-    width = bshd_width(
-        longest if forced_max_seqlen is None else forced_max_seqlen, count, tp, cp, use_fp8_padding
-    )
+    """This rank's [B, S/cp, ...] rows, their mask, and their positions."""
+    ragged = Ragged.of(input_ids, None)
+    cp = _context_parallel()
+    count = len(ragged.lengths)
+    longest = int(ragged.lengths.max())
+    least_width = longest if forced_max_seqlen is None else forced_max_seqlen
+    width = bshd_width(least_width, count, _tp(), cp.size, use_fp8_padding)
     if width < longest:
-        raise ValueError(
+        raise InputError(
             f"forced_max_seqlen={forced_max_seqlen} cannot hold a sample of {longest} tokens"
         )
-    packed = Packed(
-        input_ids, ragged, _index(ragged.lengths, np.arange(count + 1) * width, cp), "bshd", rank
-    )
-    positions = upload(packed.index.shards[rank, : width // cp], packed.device).expand(packed.shape)
-    return _rolled(packed) if need_roll else packed.input_ids, ~packed.padding_mask, positions
+    index = index_map(ragged.lengths, np.arange(count + 1) * width, cp.size)
+    packed = Packed(input_ids, ragged, index, "bshd", cp.rank)
+    # The first sample's rows are its positions, and verl numbers padding too.
+    positions = upload(index.shards[cp.rank, : width // cp.size], packed.device)
+    rows = rolled(packed) if need_roll else packed.input_ids
+    return rows, ~packed.padding_mask, positions.expand(packed.shape)
 
 
 def postprocess_bshd_engine(
     output: Tensor, attention_mask: Tensor, post_process: bool = True
 ) -> Tensor:
+    """A jagged tensor, from this rank's rows and their mask."""
     if not post_process:
         return output
     if output.shape[:2] != attention_mask.shape:
-        raise ValueError(
-            f"output has shape {tuple(output.shape)}, but the mask has {tuple(attention_mask.shape)}"
+        raise InputError(
+            f"output has shape {tuple(output.shape)}, "
+            f"but the mask has {tuple(attention_mask.shape)}"
         )
-    (cp, rank), group, here = (
-        _cp(),
-        _mpu().get_context_parallel_group(),
-        attention_mask.bool().sum(1),
-    )
-    lengths = (
-        (torch.stack(all_gather(here, group, rank, cp)).sum(0) if cp > 1 else here).cpu().numpy()
-    )
-    ragged = Ragged(lengths, offsets=upload(boundaries(lengths), output.device))
-    if cp == 1:
-        return ragged.restore(Ragged.of(output, attention_mask).tokens(output))
-    return _unpack(
-        output,
-        ragged,
-        _index(lengths, np.arange(len(lengths) + 1) * output.shape[1] * cp, cp),
-        rank,
-        group,
-    )
+    cp = _context_parallel()
+    token_counts = attention_mask.bool().sum(1)
+    if cp.size > 1:
+        token_counts = torch.stack(all_gather(token_counts, cp.group, cp.rank, cp.size)).sum(0)
+    lengths = token_counts.cpu().numpy()
+    jagged = Ragged(lengths, offsets=upload(boundaries(lengths), output.device))
+    if cp.size == 1:
+        return jagged.restore(Ragged.of(output, attention_mask).tokens(output))
+    width = output.shape[1] * cp.size
+    index = index_map(lengths, np.arange(len(lengths) + 1) * width, cp.size)
+    return _unpack(output, jagged, index, cp)
+
+
+class _Ranks(NamedTuple):
+    """The context-parallel ranks of a micro-batch. Dynamic CP chooses them for each."""
+
+    size: int
+    rank: int
+    group: Any
+
+
+def _mpu() -> Any:
+    from megatron.core import parallel_state
+
+    return parallel_state
+
+
+def _tp() -> int:
+    return _mpu().get_tensor_model_parallel_world_size()
+
+
+def _context_parallel() -> _Ranks:
+    mpu = _mpu()
+    size = mpu.get_context_parallel_world_size()
+    group = mpu.get_context_parallel_group() if size > 1 else None
+    return _Ranks(size, mpu.get_context_parallel_rank(), group)
+
+
+def _under_mask(attention_mask: Tensor) -> Ragged:
+    return Ragged.of(attention_mask, attention_mask)
+
+
+def _is_zigzag(cp_layout: str) -> bool:
+    if cp_layout not in ("zigzag", "contiguous"):
+        raise InputError(f"Unsupported context parallel layout: {cp_layout}")
+    return cp_layout == "zigzag"
+
+
+def _params(bounds: Ints, device: torch.device, **extra: Any) -> Any:
+    from megatron.core.packed_seq_params import PackedSeqParams
+
+    return PackedSeqParams(qkv_format="thd", **thd_fields(bounds, device), **extra)
+
+
+def _partition_mode(cp_layout: str, cp: int) -> dict[str, str]:
+    """verl passes this field on to the builds of Megatron that have it."""
+    from megatron.core.packed_seq_params import PackedSeqParams
+
+    accepted = inspect.signature(PackedSeqParams).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
+    if takes_any or "cp_partition_mode" in accepted:
+        return {"cp_partition_mode": cp_layout}
+    if cp_layout == "contiguous" and cp > 1:
+        raise InputError(
+            "cp_layout='contiguous' needs a megatron-core with PackedSeqParams.cp_partition_mode"
+        )
+    return {}
+
+
+def _thd_positions(packed: Packed, zigzag: bool, roll: bool) -> Tensor:
+    index = packed.index
+    if zigzag and index.cp > 1:
+        return upload(zigzag_positions(index, packed.cp_rank, roll), packed.device)[None]
+    if not roll:
+        return packed.position_ids
+    positions = upload(index.positions, packed.device)
+    return rolled(Packed(positions, Ragged(index.lengths), index, "thd", packed.cp_rank), zigzag)
+
+
+def _unpack_thd(
+    output: Tensor, ragged: Ragged, params: Any, cp: _Ranks, zigzag: bool = True
+) -> Tensor:
+    bounds = params.cu_seqlens_q_padded.cpu().numpy().astype(np.int64)
+    return _unpack(output, ragged, index_map(ragged.lengths, bounds, cp.size, zigzag), cp)
+
+
+def _unpack(output: Tensor, ragged: Ragged, index: IndexMap, cp: _Ranks) -> Tensor:
+    if cp.size > 1:
+        output = torch.cat(all_gather(output, cp.group, cp.rank, cp.size))
+    tokens = output.flatten(0, 1).index_select(0, upload(index.places, output.device))
+    return ragged.restore(tokens)

@@ -2,12 +2,12 @@
 
 from math import lcm
 
+from rlpack.errors import InputError
 from rlpack.packing.arrays import Ints, boundaries
 from rlpack.packing.spec import Spec, round_up
 
-
-def _unit(tp: int, cp: int, zigzag: bool = True) -> int:
-    return tp * cp * (2 if cp > 1 and zigzag else 1)
+FP8_SLOT_MULTIPLE = 16
+FP8_TOTAL_MULTIPLE = 128
 
 
 def thd_bounds(
@@ -19,29 +19,45 @@ def thd_bounds(
     min_local_rows: int | None = None,
     bucket: int | None = None,
 ) -> Ints:
-    """Slot boundaries. Empty samples keep an empty slot, and the tail joins the last one."""
-    unit = _unit(tp, cp, zigzag)
-    bounds = boundaries(Spec(sequence_multiple=lcm(unit, 16 if fp8 else 1)).slots(lengths))
-    multiple = 128 * unit if fp8 else 1
-    total = max(round_up(int(bounds[-1]), multiple), cp * (min_local_rows or 0))
+    """[B + 1] slot boundaries. Empty samples keep an empty slot, and the tail joins the last one.
+
+    Raises:
+        InputError: The bucket is not positive, or the total cannot be cut for context parallelism.
+    """
+    chunks = _cp_chunks(cp, zigzag)
+    unit = tp * chunks
+    slot_multiple = lcm(unit, FP8_SLOT_MULTIPLE) if fp8 else unit
+    bounds = boundaries(Spec(sequence_multiple=slot_multiple).slots(lengths))
+
+    total_multiple = FP8_TOTAL_MULTIPLE * unit if fp8 else 1
+    total = round_up(int(bounds[-1]), total_multiple)
+    total = max(total, cp * (min_local_rows or 0))
     if bucket is not None:
         if bucket <= 0:
-            raise ValueError("pad_to_length_bucket must be a positive integer")
-        total = round_up(total, lcm(bucket, cp, multiple))
-    if total % _unit(1, cp, zigzag):
-        raise ValueError(
-            f"{total} rows cannot be cut into {2 * cp} chunks: make the bucket and the minimum rows even"
+            raise InputError("pad_to_length_bucket must be a positive integer")
+        total = round_up(total, lcm(bucket, cp, total_multiple))
+    if total % chunks:
+        raise InputError(
+            f"{total} rows cannot be cut into {chunks} chunks: "
+            "make the bucket and the minimum rows even"
         )
     bounds[-1] = total
     return bounds
 
 
 def bshd_width(longest: int, count: int, tp: int, cp: int, fp8: bool = False) -> int:
+    """The padded width of `count` samples."""
+    if longest == 0:
+        return 0
     spec = Spec(
         recipe="blockwise" if fp8 else "none",
         tp=tp,
         cp=cp,
         sequence_parallel=True,
-        sequence_multiple=_unit(tp, cp),
+        sequence_multiple=tp * _cp_chunks(cp, zigzag=True),
     )
-    return spec.width(int(longest), count) if longest else 0
+    return spec.width(int(longest), count)
+
+
+def _cp_chunks(cp: int, zigzag: bool) -> int:
+    return 2 * cp if zigzag and cp > 1 else cp
