@@ -7,111 +7,196 @@ from itertools import combinations, product
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 
-from rlpack.packing.arrays import Ints
+from rlpack.packing.arrays import Floats, Ints
 
-Floats = npt.NDArray[np.float64]
 CLOSE_ENOUGH = 1.002
+"""Parts count as balanced once the heaviest is within this ratio of the mean."""
+TIGHT_ENOUGH = 1.01
+"""Bins count as tight once their padded size is within this ratio of their contents."""
+MAX_MISS = 0.99
+"""How far an exchange may be from the ideal one, in half gaps. At 1 it would gain nothing."""
+
+# Bounds on the searches, which keep planning quick for any number of items and parts.
+EXCHANGES_PER_PART = 8
+MAX_EXCHANGES = 1024
+MAX_PARTNERS = 16
+MAX_ITEMS_FOR_PAIRS = 32
+MAX_ITEMS_TO_TRADE = 12
+
+NO_ITEM = -1
+
+Bin = list[tuple[int, Any]]
+"""(size, item) pairs."""
 
 
 def balance(costs: Floats, parts: int) -> Ints:
-    """Give each item a part so that the heaviest part is light: largest first, then exchanges."""
-    part = np.zeros(len(costs), np.int64)
+    """Give each item a part so that the heaviest part is light: largest first, then exchanges.
+
+    Args:
+        costs: [items].
+        parts: The number of parts.
+
+    Returns:
+        [items]: the part of each.
+    """
     if parts == 1:
-        return part
-    order = np.argsort(-costs, kind="stable")
-    heap, chosen = [(0.0, 0, p) for p in range(parts)], []
-    for cost in costs[order].tolist():
-        load, count, p = heap[0]
-        heapq.heapreplace(heap, (load + cost, count + 1, p))
-        chosen.append(p)
-    part[order] = chosen
-    for _ in range(min(8 * parts, 1024)):
-        if not _exchange(costs, part, parts):
+        return np.zeros(len(costs), np.int64)
+    part_of = _largest_first(costs, parts)
+    for _ in range(min(EXCHANGES_PER_PART * parts, MAX_EXCHANGES)):
+        improved = _exchange(costs, part_of, parts)
+        if not improved:
             break
-    return part
+    return part_of
 
 
-def _exchange(costs: Floats, part: Ints, parts: int) -> bool:
-    """Lighten the heaviest part by swapping up to two of its items for up to two of another's."""
-    loads = np.bincount(part, costs, parts)
+def _largest_first(costs: Floats, parts: int) -> Ints:
+    """Give each item in turn to the lightest part, or in a tie to the one with fewest items."""
+    order = np.argsort(-costs, kind="stable")
+    heap = [(0.0, 0, part) for part in range(parts)]
+    chosen = []
+    for cost in costs[order].tolist():
+        load, count, part = heap[0]
+        heapq.heapreplace(heap, (load + cost, count + 1, part))
+        chosen.append(part)
+    part_of = np.zeros(len(costs), np.int64)
+    part_of[order] = chosen
+    return part_of
+
+
+def _exchange(costs: Floats, part_of: Ints, parts: int) -> bool:
+    """Lighten the heaviest part by swapping up to two of its items for up to two of another's.
+
+    Returns:
+        Whether `part_of` was changed.
+    """
+    loads = np.bincount(part_of, weights=costs, minlength=parts)
     heavy = int(loads.argmax())
-    if loads[heavy] <= max(CLOSE_ENOUGH * loads.mean(), costs.max(initial=0)):
+    # Some part has to hold the largest item, so none can do better than that.
+    good_load = max(CLOSE_ENOUGH * loads.mean(), costs.max(initial=0))
+    if loads[heavy] <= good_load:
         return False
-    give, give_cost = _small_subsets(costs, np.flatnonzero(part == heavy))
-    for light in np.argsort(loads, kind="stable")[: min(parts - 1, 16)]:
-        take, take_cost = _small_subsets(costs, np.flatnonzero(part == light))
+
+    gives, give_costs = _small_subsets(costs, np.flatnonzero(part_of == heavy))
+    lightest_first = np.argsort(loads, kind="stable")
+    for light in lightest_first[: min(parts - 1, MAX_PARTNERS)]:
+        takes, take_costs = _small_subsets(costs, np.flatnonzero(part_of == light))
+        # The two parts end up equal if what comes back is half the gap lighter than what goes.
         half_gap = (loads[heavy] - loads[light]) / 2
-        ideal = give_cost - half_gap
-        near = (take_cost.searchsorted(ideal)[:, None] - [0, 1]).clip(0, len(take) - 1)
-        miss = np.abs(take_cost[near] - ideal[:, None])
-        i, j = np.unravel_index(miss.argmin(), miss.shape)
-        if miss[i, j] < 0.99 * half_gap:
-            for items, target in ((give[i], light), (take[near[i, j]], heavy)):
-                part[items[items >= 0]] = target
+        ideal = give_costs - half_gap
+        above = take_costs.searchsorted(ideal)
+        nearest = (above[:, None] - [0, 1]).clip(0, len(takes) - 1)  # [gives, 2]: one each side
+        miss = np.abs(take_costs[nearest] - ideal[:, None])
+        give, side = np.unravel_index(miss.argmin(), miss.shape)
+        if miss[give, side] < MAX_MISS * half_gap:
+            given = gives[give]
+            taken = takes[nearest[give, side]]
+            part_of[given[given != NO_ITEM]] = light
+            part_of[taken[taken != NO_ITEM]] = heavy
             return True
     return False
 
 
 def _small_subsets(costs: Floats, items: Ints) -> tuple[Ints, Floats]:
-    """Subsets of none, one and (among few items) two, as pairs padded with -1, cheapest first."""
-    padded = np.concatenate([[-1, -1], items])
-    if len(items) <= 32:
-        subsets = padded[np.stack(np.triu_indices(len(padded), 1), axis=1)]
+    """The subsets of no item, of one and (among few items) of two, cheapest first.
+
+    Returns:
+        [subsets, 2] items, padded with NO_ITEM, and the cost of each subset.
+    """
+    padded = np.concatenate([[NO_ITEM, NO_ITEM], items])
+    if len(items) <= MAX_ITEMS_FOR_PAIRS:
+        pairs = np.stack(np.triu_indices(len(padded), 1), axis=1)
+        subsets = padded[pairs]
     else:
-        subsets = np.stack([padded, np.full_like(padded, -1)], axis=1)
-    total = np.where(subsets >= 0, costs[subsets], 0).sum(1)
-    order = np.argsort(total, kind="stable")
-    return subsets[order], total[order]
+        subsets = np.stack([padded, np.full_like(padded, NO_ITEM)], axis=1)
+    totals = np.where(subsets != NO_ITEM, costs[subsets], 0).sum(1)
+    order = np.argsort(totals, kind="stable")
+    return subsets[order], totals[order]
 
 
 def best_fit(sizes: Ints, capacity: int) -> list[list[int]]:
-    """Best-fit-decreasing bins. They are filed by free space, so the search is bounded by the capacity."""
+    """Put each item, largest first, in the fullest bin that has room for it.
+
+    Args:
+        sizes: [items], none over the capacity.
+        capacity: The size of a bin.
+
+    Returns:
+        The items in each bin.
+    """
     bins: list[list[int]] = []
-    with_room: dict[int, list[list[int]]] = {}
-    rooms: list[int] = []
+    # Bins are filed by their free room, so a search grows with the capacity and not with the bins.
+    bins_by_room: dict[int, list[list[int]]] = {}
+    rooms: list[int] = []  # that dictionary's keys, ascending
     order = np.argsort(-sizes, kind="stable")
     for item, size in zip(order.tolist(), sizes[order].tolist(), strict=True):
-        at = bisect_left(rooms, size)
-        if at == len(rooms):
-            room = capacity
-            bins.append(chosen := [])
+        tightest = bisect_left(rooms, size)
+        if tightest < len(rooms):
+            room = rooms[tightest]
+            chosen = bins_by_room[room].pop()
+            if not bins_by_room[room]:
+                del bins_by_room[room]
+                del rooms[tightest]
         else:
-            room = rooms[at]
-            chosen = with_room[room].pop()
-            if not with_room[room]:
-                del with_room[room], rooms[at]
+            room = capacity
+            chosen = []
+            bins.append(chosen)
+
         chosen.append(item)
-        if (room := room - size) not in with_room:
-            with_room[room] = []
+        room -= size
+        if room not in bins_by_room:
+            bins_by_room[room] = []
             insort(rooms, room)
-        with_room[room].append(chosen)
+        bins_by_room[room].append(chosen)
     return bins
 
 
-def tighten(bins: list[list[tuple[int, Any]]], padded: Callable[[int], int], capacity: int) -> None:
-    """Move or swap (size, item) pairs between bins until under 1% is padding, or no such step saves any."""
+def tighten(bins: list[Bin], padded: Callable[[int], int], capacity: int) -> None:
+    """Move or swap items between bins until little is padding, or no such step saves any.
 
-    def improve(a: list[tuple[int, Any]], b: list[tuple[int, Any]]) -> bool:
-        load_a, load_b = (sum(size for size, _ in items) for items in (a, b))
-        before, steps = padded(load_a) + padded(load_b), []
-        for give, take in product(*([[], *([item] for item in items[:12])] for items in (a, b))):
-            moved = sum(size for size, _ in give) - sum(size for size, _ in take)
-            after = padded(load_a - moved), padded(load_b + moved)
-            if sum(after) < before and max(after) <= capacity:
-                steps.append((max(after), give, take))
-        if steps:
-            _, give, take = min(steps, key=lambda step: step[0])
-            a[:], b[:] = (
-                [x for x in a if x not in give] + take,
-                [x for x in b if x not in take] + give,
-            )
-        return bool(steps)
-
-    total = sum(size for items in bins for size, _ in items)
-    while sum(padded(sum(size for size, _ in items)) for items in bins) > max(
-        1.01 * total, padded(total)
-    ):
-        if not any(improve(a, b) for a, b in combinations(bins, 2)):
+    Args:
+        bins: Changed in place.
+        padded: The size that a bin takes for contents of a given size.
+        capacity: The largest padded size of a bin.
+    """
+    contents = sum(_load(items) for items in bins)
+    goal = max(TIGHT_ENOUGH * contents, padded(contents))
+    while sum(padded(_load(items)) for items in bins) > goal:
+        for first, second in combinations(bins, 2):
+            trade = _best_trade(first, second, padded, capacity)
+            if trade is not None:
+                give, take = trade
+                first[:] = [item for item in first if item not in give] + take
+                second[:] = [item for item in second if item not in take] + give
+                break
+        else:  # no two bins have a trade left
             return
+
+
+def _best_trade(
+    first: Bin, second: Bin, padded: Callable[[int], int], capacity: int
+) -> tuple[Bin, Bin] | None:
+    """What `first` gives and takes in the trade that saves padding with the lowest peak, if any."""
+    first_load = _load(first)
+    second_load = _load(second)
+    padded_before = padded(first_load) + padded(second_load)
+    best = None
+    best_peak = capacity + 1
+    for give, take in product(_offers(first), _offers(second)):
+        moved = _load(give) - _load(take)
+        first_after = padded(first_load - moved)
+        second_after = padded(second_load + moved)
+        peak = max(first_after, second_after)
+        if first_after + second_after < padded_before and peak < best_peak:
+            best = (give, take)
+            best_peak = peak
+    return best
+
+
+def _offers(items: Bin) -> list[Bin]:
+    """What a bin may part with: nothing, or one of its first items."""
+    return [[], *([item] for item in items[:MAX_ITEMS_TO_TRADE])]
+
+
+def _load(items: Bin) -> int:
+    return sum(size for size, _ in items)

@@ -3,59 +3,127 @@
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-import numpy.typing as npt
+from rlpack.packing.arrays import Bools, Floats, Ints
 
-from rlpack.packing.arrays import Bools, Ints
+CALL_MULTIPLY_ADDS = 16e6
+"""One more attention call takes about as long as this many multiply-adds."""
+MERGE_MULTIPLY_ADDS = 64
+"""Merging one number of its result takes about as long as this many."""
+
+# Small layers are bound by memory, so their tokens are dearer than their arithmetic says. These
+# caps keep sharing from looking too costly beside them.
+MAX_BRANCH = 16
+MAX_MERGE = 0.05
+
+DEFAULT_FFN_RATIO = 4
+EXPERT_COUNT_NAMES = ("num_moe_experts", "num_experts", "num_local_experts", "n_routed_experts")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Cost:
-    """The defaults describe a dense model with a hidden size of 2,048."""
+    """A model of work, which balances ranks and decides which prefixes are worth sharing.
+
+    The unit is one token's pass through the linear layers. The defaults describe a dense model
+    with a hidden size of 2,048.
+
+    Args:
+        attention: One query attending to one key.
+        branch: The extra attention call that a shared prefix needs.
+        merge: Joining that call's result, for each token behind the prefix.
+        enough: The THD rows that keep the device busy. The planner goes past them only where that
+            saves rows, since a larger micro-batch otherwise only takes memory. None fills every
+            micro-batch to its budget.
+    """
 
     attention: float = 1 / 12288
-    """One query attending to one key."""
     branch: float = 4.0
-    """The extra attention call that a shared prefix needs."""
     merge: float = 0.01
-    """Joining that call's result, for each token behind the prefix."""
     enough: int | None = None
-    """THD rows that keep the device busy. A larger micro-batch only takes memory, unless it saves rows."""
 
     @classmethod
     def of(cls, *, hidden: int, ffn: int, heads: int, kv_heads: int, head_dim: int) -> "Cost":
-        """From one layer's shape. For a mixture of experts, `ffn` adds up a token's active experts."""
-        linear = hidden * (2 * (heads + kv_heads) * head_dim + 3 * ffn)
-        # A call takes about as long as 16M multiply-adds, and merging a number as long as 64.
-        # Small layers are bound by memory, so their tokens are dearer than their arithmetic says.
-        branch, merge = min(16e6 / linear, 16), min(64 * heads * head_dim / linear, 0.05)
-        return cls(attention=2 * heads * head_dim / linear, branch=branch, merge=merge)
+        """Derive the costs from the shape of one layer.
+
+        Args:
+            hidden: The hidden size.
+            ffn: The MLP's inner size. For a mixture of experts, add up a token's active experts.
+            heads: The number of query heads.
+            kv_heads: The number of key and value heads.
+            head_dim: The size of a head.
+
+        Returns:
+            The costs of that layer, with `enough` unset.
+        """
+        attention_widths = 2 * (heads + kv_heads) * head_dim  # query and output, key and value
+        mlp_widths = 3 * ffn  # gate, up and down
+        token_multiply_adds = hidden * (attention_widths + mlp_widths)
+        query_width = heads * head_dim
+        return cls(
+            attention=2 * query_width / token_multiply_adds,  # a score, and a weighted value
+            branch=min(CALL_MULTIPLY_ADDS / token_multiply_adds, MAX_BRANCH),
+            merge=min(MERGE_MULTIPLY_ADDS * query_width / token_multiply_adds, MAX_MERGE),
+        )
 
     @classmethod
     def from_config(cls, config: Any) -> "Cost":
-        """From a Hugging Face config or a Megatron TransformerConfig."""
-        hidden, heads = config.hidden_size, config.num_attention_heads
+        """Derive the costs from a model's configuration.
+
+        Args:
+            config: A Hugging Face config or a Megatron `TransformerConfig`, dense or with experts.
+
+        Returns:
+            The costs of one of its layers, with `enough` unset.
+
+        Raises:
+            AttributeError: It has no `hidden_size` or no `num_attention_heads`.
+        """
 
         def read(*names: str, default: int) -> int:
-            return next(
-                (value for name in names if (value := getattr(config, name, None))), default
-            )
+            """The first of these settings that is there and set."""
+            for name in names:
+                value = getattr(config, name, None)
+                if value:
+                    return value
+            return default
 
-        ffn = read("ffn_hidden_size", "intermediate_size", default=4 * hidden)
-        if read("num_moe_experts", "num_experts", default=0):
-            ffn = read("moe_ffn_hidden_size", "moe_intermediate_size", default=ffn)
-            ffn *= read("moe_router_topk", "num_experts_per_tok", default=1)
+        hidden = config.hidden_size
+        heads = config.num_attention_heads
+        ffn = read("ffn_hidden_size", "intermediate_size", default=DEFAULT_FFN_RATIO * hidden)
+        if read(*EXPERT_COUNT_NAMES, default=0):
+            expert_ffn = read("moe_ffn_hidden_size", "moe_intermediate_size", default=ffn)
+            active_experts = read("moe_router_topk", "num_experts_per_tok", default=1)
+            ffn = expert_ffn * active_experts
         kv_heads = read("num_query_groups", "num_key_value_heads", default=heads)
         head_dim = read("kv_channels", "head_dim", default=hidden // heads)
         return cls.of(hidden=hidden, ffn=ffn, heads=heads, kv_heads=kv_heads, head_dim=head_dim)
 
-    def __call__(self, lengths: Ints) -> npt.NDArray[np.float64]:
-        """The cost of causal sequences of these lengths."""
-        return (1 + self.attention / 2 * lengths.astype(float)) * lengths
+    def __call__(self, lengths: Ints) -> Floats:
+        """Price causal sequences.
+
+        Args:
+            lengths: [B]: the tokens in each.
+
+        Returns:
+            [B]: the cost of each.
+        """
+        # On average a token attends to half of its sequence.
+        per_token = 1 + self.attention / 2 * lengths.astype(float)
+        return per_token * lengths
 
     def pays(self, prefix: Ints, lengths: Ints) -> Bools:
-        """Whether sharing each sample's prefix saves more than it adds."""
-        return self(prefix) > self.branch + self.merge * (lengths - prefix)
+        """Decide which prefixes to share.
+
+        Args:
+            prefix: [B]: the leading tokens that each sample could share.
+            lengths: [B]: the tokens in each sample, its prefix included.
+
+        Returns:
+            [B]: whether sharing saves more than it adds.
+        """
+        saved = self(prefix)
+        added = self.branch + self.merge * (lengths - prefix)
+        return saved > added
 
 
 ALWAYS_SHARE = Cost(branch=0, merge=0)
+"""Shares every common prefix, however short."""

@@ -10,6 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
+from rlpack.errors import InputError
 from rlpack.packing.arrays import Ints, boundaries, ranges
 from rlpack.packing.prefix import PrefixTree
 from rlpack.packing.spec import Spec
@@ -18,63 +19,87 @@ MAX_ROWS = 2**31 - 1  # cu_seqlens is int32
 
 
 def zigzag(bounds: Ints, cp: int) -> Ints:
-    """[cp, T/cp]: every rank's rows. Of each slot's 2*cp chunks, rank k holds k and 2*cp-1-k."""
+    """[cp, T/cp]: every rank's rows. Of each slot's 2*cp chunks, rank k holds k and 2*cp-1-k.
+
+    An early and a late chunk together give each rank the same work in causal attention.
+    """
     if cp == 1:
         return np.arange(bounds[-1])[None]
-    size = np.diff(bounds) // (2 * cp)
-    chunk = np.stack([np.arange(cp), 2 * cp - 1 - np.arange(cp)], axis=-1)
-    starts = bounds[:-1, None] + size[:, None] * chunk[:, None]  # [cp, slots, 2]
-    return ranges(starts.ravel(), np.tile(size.repeat(2), cp)).reshape(cp, -1)
+    chunk_sizes = np.diff(bounds) // (2 * cp)  # [slots]
+    ranks = np.arange(cp)
+    chunks = np.stack([ranks, 2 * cp - 1 - ranks], axis=-1)  # [cp, 2]
+    starts = bounds[:-1, None] + chunk_sizes[:, None] * chunks[:, None]  # [cp, slots, 2]
+    sizes = np.tile(chunk_sizes.repeat(2), cp)
+    return ranges(starts.ravel(), sizes).reshape(cp, -1)
 
 
 @dataclass(eq=False)
 class IndexMap:
+    """Where the N tokens of B samples lie in a buffer of T rows.
+
+    Attributes:
+        lengths: [B]: the tokens in each sample.
+        rows: [N]: each token's row.
+        bounds: [slots + 1]: the slot boundaries, strictly increasing from 0 to T.
+        cp: The number of context-parallel ranks.
+        stored: With shared prefixes, the tokens that own their row.
+        reach: With shared prefixes, [T]: row k is a key for the rows from k up to, but not
+            including, reach[k].
+    """
+
     lengths: Ints
-    """[B]: tokens in each sample."""
     rows: Ints
-    """[N]: each token's row."""
     bounds: Ints
-    """Slot boundaries, strictly increasing from 0 to T."""
     cp: int = 1
     stored: Ints | None = None
-    """With shared prefixes: the tokens that own their row."""
     reach: Ints | None = None
-    """With shared prefixes, [T]: row k is a key for the rows from k up to, not including, reach[k]."""
 
     @classmethod
     def thd(cls, lengths: Ints, spec: Spec) -> "IndexMap":
+        """One slot after another, each just large enough for its sample."""
         starts, bounds = _thd_slots(lengths, spec)
         return cls(lengths, ranges(starts, lengths), bounds, spec.cp)
 
     @classmethod
     def bshd(cls, lengths: Ints, spec: Spec) -> "IndexMap":
-        count = max(len(lengths), 1)
-        width = spec.width(int(lengths.max(initial=0)), count)
+        """Slots of one width, with each sample at the start of its own."""
+        count = max(len(lengths), 1)  # a dummy is one slot of padding
+        longest = int(lengths.max(initial=0))
+        width = spec.width(longest, count)
         _check_size(count * width)
         bounds = np.arange(count + 1) * width
-        return cls(lengths, ranges(bounds[: len(lengths)], lengths), bounds, spec.cp)
+        starts = bounds[: len(lengths)]
+        return cls(lengths, ranges(starts, lengths), bounds, spec.cp)
 
     @classmethod
     def shared(cls, tree: PrefixTree, spec: Spec) -> "IndexMap":
         """THD in depth-first order: a sample's slot holds what it adds to the sample before it."""
         if not tree.common.any():
             return cls.thd(tree.lengths, spec)
-        own = tree.lengths[tree.order] - tree.common
-        starts, bounds = _thd_slots(own, spec)
-        first = boundaries(tree.lengths)[tree.order]
-        stored = ranges(first + tree.common, own)
+        # These have one entry for each sample, in the tree's order.
+        own_lengths = tree.lengths[tree.order] - tree.common
+        first_tokens = boundaries(tree.lengths)[tree.order]
+        slot_starts, bounds = _thd_slots(own_lengths, spec)
+        slot_ends = slot_starts + spec.slots(own_lengths)
+
+        stored = ranges(first_tokens + tree.common, own_lengths)
         rows = np.empty(tree.lengths.sum(), np.int64)
-        rows[stored] = ranges(starts, own)
+        rows[stored] = ranges(slot_starts, own_lengths)
         reach = bounds[1:].repeat(np.diff(bounds))
-        ends = starts + spec.slots(own)
-        for i in tree.common.nonzero()[0]:
-            prefix = rows[first[i - 1] : first[i - 1] + tree.common[i]]
-            rows[first[i] : first[i] + len(prefix)] = prefix
-            reach[prefix] = ends[i]
+
+        # A sample takes the rows of its prefix from the one before, whose rows are all known.
+        for sample in tree.common.nonzero()[0]:
+            size = tree.common[sample]
+            source = first_tokens[sample - 1]
+            target = first_tokens[sample]
+            prefix_rows = rows[source : source + size]
+            rows[target : target + size] = prefix_rows
+            reach[prefix_rows] = slot_ends[sample]
         return cls(tree.lengths, rows, bounds, spec.cp, stored, reach)
 
     @property
     def total(self) -> int:
+        """T: the rows of the buffer, over all context-parallel ranks."""
         return int(self.bounds[-1])
 
     @property
@@ -94,27 +119,35 @@ class IndexMap:
             tokens[self.rows] = np.arange(len(self.rows))
         else:
             tokens[self.rows[self.stored]] = self.stored
-        return tokens if self.cp == 1 else tokens[self.shards[cp_rank]]
+        if self.cp == 1:
+            return tokens
+        return tokens[self.shards[cp_rank]]
 
     @cached_property
     def places(self) -> Ints:
         """[N]: each token's place in all ranks' shards, laid end to end."""
         if self.cp == 1:
             return self.rows
-        place = np.empty(self.total, np.int64)
-        place[self.shards.ravel()] = np.arange(self.total)
-        return place[self.rows]
+        place_of_row = np.empty(self.total, np.int64)
+        place_of_row[self.shards.ravel()] = np.arange(self.total)
+        return place_of_row[self.rows]
 
 
 def _thd_slots(lengths: Ints, spec: Spec) -> tuple[Ints, Ints]:
-    """Each sequence's first row, and the boundaries of the non-empty slots and of the tail dummy."""
+    """Each sequence's first row, and the boundaries of the slots."""
     edges = boundaries(spec.slots(lengths))
-    total = spec.total(int(edges[-1]))
+    used = int(edges[-1])
+    total = spec.total(used)
     _check_size(total)
-    bounds = edges[np.concatenate([[True], lengths > 0])]
-    return edges[:-1], bounds if total == edges[-1] else np.concatenate([bounds, [total]])
+
+    # Boundaries must increase strictly, so an empty sequence gets no slot.
+    is_boundary = np.concatenate([[True], lengths > 0])
+    bounds = edges[is_boundary]
+    if total > used:  # the padding at the end is a slot of its own
+        bounds = np.concatenate([bounds, [total]])
+    return edges[:-1], bounds
 
 
 def _check_size(rows: int) -> None:
     if rows > MAX_ROWS:
-        raise ValueError(f"a micro-batch of {rows:,} rows is past the limit of {MAX_ROWS:,}")
+        raise InputError(f"a micro-batch of {rows:,} rows is past the limit of {MAX_ROWS:,}")

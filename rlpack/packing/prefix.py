@@ -15,29 +15,49 @@ from rlpack.packing.cost import Cost
 
 @dataclass(frozen=True, eq=False)
 class PrefixTree:
+    """The shared prefixes of B samples.
+
+    Attributes:
+        lengths: [B]: the tokens in each sample, in the batch's order.
+        order: [B]: the samples, depth first.
+        common: [B]: the tokens that sample order[i] shares with sample order[i - 1], or 0 where
+            sharing does not pay.
+    """
+
     lengths: Ints
-    """[B], in the batch's order."""
     order: Ints
-    """[B]: the samples, depth first."""
     common: Ints
-    """[B]: the tokens that sample order[i] shares with sample order[i - 1]; 0 where that does not pay."""
 
     @classmethod
     def of(cls, tokens: np.ndarray, lengths: Ints, cost: Cost) -> "PrefixTree":
-        """`tokens` is [N]: the samples, one after another."""
-        samples = [tokens[start:end] for start, end in pairwise(boundaries(lengths).tolist())]
-        order = sorted(range(len(samples)), key=lambda i: samples[i].tobytes())
+        """Find the tree of a batch.
+
+        Args:
+            tokens: [N]: the token ids of the samples, one sample after another.
+            lengths: [B]: the tokens in each sample.
+            cost: Decides which prefixes are worth sharing.
+        """
+        edges = boundaries(lengths).tolist()
+        samples = [tokens[start:end] for start, end in pairwise(edges)]
+        # Bytes compare quickly. Their order is not that of the ids, but any order groups prefixes.
+        order = sorted(range(len(samples)), key=lambda sample: samples[sample].tobytes())
         common = np.zeros(len(order), np.int64)
-        common[1:] = [_common_length(samples[a], samples[b]) for a, b in pairwise(order)]
-        return cls(lengths, np.array(order, np.int64), common * cost.pays(common, lengths[order]))
+        common[1:] = [
+            _common_length(samples[earlier], samples[later]) for earlier, later in pairwise(order)
+        ]
+        common *= cost.pays(common, lengths[order])
+        return cls(lengths, np.array(order, np.int64), common)
 
     @classmethod
     def unshared(cls, lengths: Ints) -> "PrefixTree":
-        return cls(lengths, np.arange(len(lengths)), np.zeros_like(lengths))
+        """The tree in which samples of these lengths share nothing, and keep their order."""
+        return cls(lengths, order=np.arange(len(lengths)), common=np.zeros_like(lengths))
 
 
-def _common_length(a: np.ndarray, b: np.ndarray) -> int:
-    size = min(len(a), len(b))
-    differs = a[:size] != b[:size]
-    first = int(differs.argmax()) if size else 0
-    return first if size and differs[first] else size
+def _common_length(first: np.ndarray, second: np.ndarray) -> int:
+    size = min(len(first), len(second))
+    if size == 0:
+        return 0
+    differs = first[:size] != second[:size]
+    first_difference = int(differs.argmax())  # also 0 if there is none
+    return first_difference if differs[first_difference] else size

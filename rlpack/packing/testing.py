@@ -1,7 +1,9 @@
 """A round-trip assertion for users' own tests, and for their own packers."""
 
 from collections.abc import Callable
+from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,31 +24,34 @@ def assert_round_trip(
 ) -> None:
     """Assert that packing and unpacking returns every real token exactly, and 0 on padding.
 
-    `round_trip(x, attention_mask)` runs your own packer in place of rlpack's. It is called on `x`
-    and on a tensor of distinct values, in which a moved token or leaked padding cannot hide.
+    The round trip is made twice: with `x`, and with a tensor of distinct values in which a moved
+    token or leaked padding cannot hide.
+
+    Args:
+        x: [B, S, ...] of any dtype, or a jagged tensor of B samples.
+        attention_mask: [B, S]: 1 on real tokens and 0 on padding. None if all tokens are real, as
+            in a jagged tensor.
+        spec: The alignment. All of its context-parallel ranks are packed in this process.
+        layout: "thd" or "bshd".
+        round_trip: Your own packer, to check in place of rlpack's. `round_trip(x, attention_mask)`
+            packs, unpacks, and returns the result in the form of `x`.
+
+    Raises:
+        AssertionError: The round trip changed the batch.
+        InputError: The layout is unknown, or the mask does not fit `x`.
     """
     check_layout(layout)
     ragged = Ragged.of(x, attention_mask)
+    if round_trip is None:
+        round_trip = partial(_pack_and_unpack, spec=spec, layout=layout)
 
-    def ours(values: Tensor, mask: Tensor | None) -> Tensor:
-        preprocess = preprocess_thd if layout == "thd" else preprocess_bshd
-        ranks = [preprocess(values, mask, spec, rank) for rank in range(spec.cp)]
-        return ranks[0].unpack([packed.input_ids for packed in ranks])
-
-    real = ragged.tokens(x)
-    shape = real.shape if x.is_nested else x.shape
-    distinct = torch.arange(1, shape.numel() + 1, device=x.device).view(shape)
-    for values in (x, ragged.restore(distinct) if x.is_nested else distinct):
+    for values in (x, _distinct_like(x, ragged)):
         expected = ragged.restore(ragged.tokens(values))
-        actual = (round_trip or ours)(values, attention_mask)
+        actual = round_trip(values, attention_mask)
         if x.is_nested:
-            if not actual.is_nested or not torch.equal(
-                *(torch.tensor(Ragged.of(t, None).lengths) for t in (actual, x))
-            ):
-                raise AssertionError(
-                    f"the round trip did not return jagged samples of lengths {ragged.lengths}"
-                )
-            actual, expected = ragged.tokens(actual), ragged.tokens(expected)
+            _assert_jagged(actual, ragged)
+            actual = ragged.tokens(actual)
+            expected = ragged.tokens(expected)
         torch.testing.assert_close(
             actual,
             expected,
@@ -55,3 +60,24 @@ def assert_round_trip(
             equal_nan=True,
             msg=lambda why: f"the round trip changed the batch: {why}",
         )
+
+
+def _pack_and_unpack(x: Tensor, mask: Tensor | None, *, spec: Spec, layout: str) -> Tensor:
+    preprocess = preprocess_thd if layout == "thd" else preprocess_bshd
+    ranks = [preprocess(x, mask, spec, cp_rank) for cp_rank in range(spec.cp)]
+    return ranks[0].unpack([packed.input_ids for packed in ranks])
+
+
+def _distinct_like(x: Tensor, ragged: Ragged) -> Tensor:
+    """1, 2, 3 and so on in the form of `x`, on its padding too."""
+    shape = ragged.tokens(x).shape if x.is_nested else x.shape
+    distinct = torch.arange(1, shape.numel() + 1, device=x.device).view(shape)
+    return ragged.restore(distinct) if x.is_nested else distinct
+
+
+def _assert_jagged(actual: Tensor, ragged: Ragged) -> None:
+    if actual.is_nested and np.array_equal(Ragged.of(actual, None).lengths, ragged.lengths):
+        return
+    raise AssertionError(
+        f"the round trip did not return jagged samples of lengths {ragged.lengths}"
+    )

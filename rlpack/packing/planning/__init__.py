@@ -1,0 +1,1 @@
+"""The steps of `planner.plan`, in order: `samples`, `shares`, `cutting`, `levelling`."""
