@@ -223,7 +223,7 @@ def _jagged(values: Tensor, offsets: Tensor, shortest: int, longest: int) -> Ten
 
 def _jagged_parts(x: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
     """Values with the tensor's own ragged axis first, offsets, and lengths if it has gaps."""
-    if x.layout != torch.jagged:
+    if not hasattr(x, "offsets"):  # much quicker than reading a jagged tensor's `layout`
         raise InputError("a nested tensor must have layout=torch.jagged")
     jagged: Any = x  # torch's annotations lack the methods of a jagged tensor
     # `values()` makes a view too, at the cost that `_jagged` describes.
