@@ -1,5 +1,3 @@
-from unittest import mock
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,31 +10,41 @@ from tests import reference
 
 
 def check(seed, kernel, device="cpu", dtype=torch.float32, tolerance=1e-5, backward=True, step=24):
-    """Every cp rank's attention against one causal call a sample."""
+    """Compare every cp rank's attention with one causal call for each sample.
+
+    Nine consecutive seeds cover cp 1 to 3, each with shared prefixes, plain THD and BSHD.
+    """
     ids, mask, _ = reference.batch(reference.random_tree(seed, step=step))
-    spec, kind = Spec(cp=1 + seed % 3), seed // 3 % 3
-    packed = preprocess_thd(ids, mask, spec, share_prefix=kind == 0 and ALWAYS_SHARE)
-    index = (preprocess_bshd(ids, mask, spec) if kind == 2 else packed).index
+    spec = Spec(cp=1 + seed % 3)
+    layout = ("shared", "thd", "bshd")[seed // 3 % 3]
+    if layout == "bshd":
+        index = preprocess_bshd(ids, mask, spec).index
+    else:
+        share_prefix = ALWAYS_SHARE if layout == "shared" else False
+        index = preprocess_thd(ids, mask, spec, share_prefix=share_prefix).index
+
     torch.manual_seed(seed)
     inputs = [torch.randn(index.total, heads, 64, requires_grad=backward) for heads in (4, 2, 2)]
     q, k, v = (x.to(device, dtype) for x in inputs)
-    out = torch.cat(
-        [
-            kernel(q[rows], k, v, Runs.of(index, rank), None)
-            for rank, rows in enumerate(index.shards)
-        ]
-    )
-    actual, expected = out[index.places].float().cpu(), []
+    shards = [
+        kernel(q[rows], k, v, Runs.of(index, rank), None) for rank, rows in enumerate(index.shards)
+    ]
+    actual = torch.cat(shards)[index.places].float().cpu()
+
+    samples = []
     for rows in torch.from_numpy(index.rows).split(index.lengths.tolist()):
-        sample = [x[rows].transpose(0, 1) for x in inputs]
-        expected.append(
-            F.scaled_dot_product_attention(*sample, is_causal=True, enable_gqa=True).transpose(0, 1)
-        )
-    expected, upstream = torch.cat(expected), torch.randn_like(actual)
+        heads_first = [x[rows].transpose(0, 1) for x in inputs]
+        out = F.scaled_dot_product_attention(*heads_first, is_causal=True, enable_gqa=True)
+        samples.append(out.transpose(0, 1))
+    expected = torch.cat(samples)
     assert reference.relative(actual, expected.detach()) < tolerance
+
     if backward:
-        gradients = [torch.autograd.grad(y, inputs, upstream) for y in (actual, expected)]
-        assert max(map(reference.relative, *gradients)) < tolerance
+        upstream = torch.randn_like(actual)
+        actual_gradients = torch.autograd.grad(actual, inputs, upstream)
+        expected_gradients = torch.autograd.grad(expected, inputs, upstream)
+        for ours, theirs in zip(actual_gradients, expected_gradients, strict=True):
+            assert reference.relative(ours, theirs) < tolerance
 
 
 @pytest.mark.parametrize("seed", range(27))
@@ -45,12 +53,12 @@ def test_matches_one_causal_call_a_sample(seed):
 
 
 @pytest.mark.parametrize("threads", [2, 3])
-def test_key_heads_that_do_and_do_not_fill_the_threads(threads):
-    with mock.patch.object(torch, "get_num_threads", lambda: threads):
-        check(1, attention)
+def test_key_heads_that_do_and_do_not_fill_the_threads(threads, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    check(1, attention)
 
 
-def test_bf16():
+def test_bf16_stays_close_to_fp32():
     check(1, attention, dtype=torch.bfloat16, tolerance=2e-2)
 
 
@@ -60,25 +68,23 @@ def test_the_gpus_block_mask(seed):
     """The GPU's kernel visits only the listed tiles, and masks only the partial ones."""
     from rlpack.ops import gpu_attention
 
+    tile_size = 128
+
     def kernel(q, k, v, runs, scale):
-        mask, rows, keys = (
-            gpu_attention.block_mask(runs, q.device),
-            torch.arange(len(q)),
-            torch.arange(len(k)),
-        )
+        mask = gpu_attention.block_mask(runs, q.device)
+        rows = torch.arange(len(q))
+        keys = torch.arange(len(k))
 
         def listed(counts, tiles):
-            used = torch.arange(tiles.shape[-1]) < counts[0, 0, :, None]
-            return torch.zeros_like(used).scatter(1, tiles[0, 0].long(), used)[rows // 128][
-                :, keys // 128
-            ]
+            """[rows, keys]: whether the pair lies in one of these tiles."""
+            in_use = torch.arange(tiles.shape[-1]) < counts[0, 0, :, None]
+            by_tile = torch.zeros_like(in_use).scatter(1, tiles[0, 0].long(), in_use)
+            return by_tile[rows // tile_size][:, keys // tile_size]
 
         sees = mask.mask_mod(0, 0, rows[:, None], keys)
-        visited = (
-            listed(mask.full_kv_num_blocks, mask.full_kv_indices)
-            | listed(mask.kv_num_blocks, mask.kv_indices) & sees
-        )
-        assert torch.equal(visited, sees)
+        in_full_tile = listed(mask.full_kv_num_blocks, mask.full_kv_indices)
+        in_partial_tile = listed(mask.kv_num_blocks, mask.kv_indices)
+        assert torch.equal(in_full_tile | (in_partial_tile & sees), sees)
         with torch.compiler.set_stance("force_eager"):
             return gpu_attention.flex(q, k, v, runs, scale)
 

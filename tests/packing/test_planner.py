@@ -1,10 +1,12 @@
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 from rlpack import Cost, Spec, plan, prefix_tree, preprocess_bshd, preprocess_thd
+from rlpack.errors import InputError
 from rlpack.packing.cost import ALWAYS_SHARE
 from tests import reference
 
@@ -16,29 +18,30 @@ def checked(
 ):
     """A plan, after packing each of its micro-batches to assert the planner's invariants."""
     samples = prefix_tree(ids, mask, share) if share else mask.sum(1)
-    made = plan(
-        samples, spec, max_tokens, dp, layout, multiple_of=multiple_of, cost=Cost(enough=enough)
-    )
-    assert made == plan(
-        samples, spec, max_tokens, dp, layout, multiple_of=multiple_of, cost=Cost(enough=enough)
-    )
-    flat = [i for rank in made.ranks for batch in rank for i in batch]
-    assert made.restore(torch.tensor(flat)).tolist() == list(range(len(ids)))
-    (count,) = {len(rank) for rank in made.ranks}
-    assert len(made.ranks) == dp and count > 0 and count % multiple_of == 0
+    options = {"multiple_of": multiple_of, "cost": Cost(enough=enough)}
+    made = plan(samples, spec, max_tokens, dp, layout, **options)
+    assert made == plan(samples, spec, max_tokens, dp, layout, **options)
+
+    in_plan_order = [sample for rank in made.ranks for batch in rank for sample in batch]
+    assert made.restore(torch.tensor(in_plan_order)).tolist() == list(range(len(ids)))
+
+    count = len(made.ranks[0])
+    assert [len(rank) for rank in made.ranks] == [count] * dp
+    assert count > 0
+    assert count % multiple_of == 0
+
     for rank, rows in zip(made.ranks, made.rows, strict=True):
-        for batch, planned in zip(rank, rows, strict=True):
-            args = ids[batch], mask[batch], spec
-            packed = (
-                preprocess_thd(*args, share_prefix=share)
-                if layout == "thd"
-                else preprocess_bshd(*args)
-            )
-            assert packed.input_ids.numel() <= planned // spec.cp <= max_tokens
+        for batch, planned_rows in zip(rank, rows, strict=True):
+            if layout == "thd":
+                packed = preprocess_thd(ids[batch], mask[batch], spec, share_prefix=share)
+            else:
+                packed = preprocess_bshd(ids[batch], mask[batch], spec)
+            assert packed.input_ids.numel() <= planned_rows // spec.cp <= max_tokens
     return made
 
 
 def of_lengths(lengths):
+    """The ids and the mask of right-padded samples of these lengths."""
     mask = torch.arange(max(lengths, default=0)) < torch.tensor(lengths)[:, None]
     return mask.long(), mask
 
@@ -49,9 +52,8 @@ def test_samples_that_never_pair_up():
 
 @pytest.mark.parametrize("layout", ["thd", "bshd"])
 def test_padding_counts_against_the_budget(layout):
-    with pytest.raises(
-        ValueError, match=r"sample 1 of length 1000 occupies 1024 .* max_tokens=1024 would fit"
-    ):
+    message = r"sample 1 of length 1000 occupies 1024 .* max_tokens=1024 would fit"
+    with pytest.raises(InputError, match=message):
         plan([5, 1000], Spec(), 1000, layout=layout)
     assert plan([1000], Spec(), 1024, layout=layout).rows == [[1024]]
 
@@ -81,15 +83,24 @@ def test_invariants_on_random_batches(seed):
         buckets=rng.choice([(), (96, 200)]),
     )
     ids, mask, _ = reference.batch(reference.random_tree(seed, count=rng.randint(1, 60)))
-    least = spec.width(int(mask.sum(1).max()), 1) // spec.cp
+    least_budget = spec.width(int(mask.sum(1).max()), 1) // spec.cp
     layout, share = rng.choice(
         [("bshd", False), ("thd", False), ("thd", ALWAYS_SHARE), ("thd", Cost())]
     )
-    budget, enough = least + rng.choice([0, 50, 700]), rng.choice([None, 1, 128])
-    checked(ids, mask, spec, budget, rng.randint(1, 5), layout, rng.choice([1, 4]), share, enough)
+    checked(
+        ids,
+        mask,
+        spec,
+        max_tokens=least_budget + rng.choice([0, 50, 700]),
+        enough=rng.choice([None, 1, 128]),
+        dp=rng.randint(1, 5),
+        multiple_of=rng.choice([1, 4]),
+        layout=layout,
+        share=share,
+    )
 
 
-def test_no_samples():
+def test_no_samples_give_each_rank_a_dummy():
     assert plan([], dp=2).ranks == [[[]], [[]]]
 
 
@@ -98,37 +109,42 @@ def test_no_samples():
 def test_padding_and_balance_on_log_normal_lengths(count, seed):
     lengths = np.random.default_rng(seed).lognormal(8.1, 0.6, count).astype(int).clip(1, 16000)
     made = plan(lengths, Spec(tp=2, cp=2, sequence_parallel=True), 8192, dp=8)
-    costs = [
-        sum(n + n * n / 24576 for batch in rank for n in lengths[batch]) for rank in made.ranks
-    ]
-    assert max(costs) <= 1.02 * np.mean(costs) and made.padding <= 0.02
+    work = lengths + lengths**2 / 24576  # the default Cost, written out
+    rank_work = [sum(work[batch].sum() for batch in rank) for rank in made.ranks]
+    assert max(rank_work) <= 1.02 * np.mean(rank_work)
+    assert made.padding <= 0.02
 
 
 def groups(count, system, prompt, response, size):
+    """Shuffled ids of `count` groups of `size` samples. The other arguments are token counts."""
     torch.manual_seed(0)
-    parts = [(1, system), (count, prompt), (count * size, response)]
-    ids = torch.cat(
-        [torch.randint(9999, p).repeat_interleave(count * size // p[0], 0) for p in parts], 1
-    )
-    return ids[torch.randperm(len(ids))]
+    samples = count * size
+    systems = torch.randint(9999, (1, system)).repeat_interleave(samples, 0)
+    prompts = torch.randint(9999, (count, prompt)).repeat_interleave(size, 0)
+    responses = torch.randint(9999, (samples, response))
+    ids = torch.cat([systems, prompts, responses], 1)
+    return ids[torch.randperm(samples)]
 
 
 def test_relatives_stay_together():
-    ids = groups(16, 0, 300, 50, 4)
+    ids = groups(count=16, system=0, prompt=300, response=50, size=4)
     made = checked(ids, torch.ones_like(ids), Spec(), 1024, dp=4, share=Cost())
-    assert made.stored == 16 * (300 + 4 * 50) and made.imbalance < 1.01
+    assert made.stored == 16 * (300 + 4 * 50)
+    assert made.imbalance < 1.01
 
 
 @pytest.mark.parametrize(("system", "rows"), [(0, [2000] * 4), (500, [8500])])
 def test_a_micro_batch_outgrows_the_device_only_to_save_rows(system, rows):
-    ids = groups(16, system, 300, 50, 4)
-    assert checked(ids, torch.ones_like(ids), NONE, 10000, share=Cost(), enough=2048).rows == [rows]
+    ids = groups(count=16, system=system, prompt=300, response=50, size=4)
+    made = checked(ids, torch.ones_like(ids), NONE, 10000, share=Cost(), enough=2048)
+    assert made.rows == [rows]
 
 
 def test_an_oversize_tree_is_split_between_its_groups():
-    ids = groups(16, 200, 100, 50, 4)
+    ids = groups(count=16, system=200, prompt=100, response=50, size=4)
     made = checked(ids, torch.ones_like(ids), NONE, 1500, dp=2, share=Cost())
-    assert made.stored == 4 * 200 + 16 * (100 + 4 * 50) and made.imbalance < 1.01
+    assert made.stored == 4 * 200 + 16 * (100 + 4 * 50)
+    assert made.imbalance < 1.01
 
 
 @pytest.mark.parametrize(
@@ -142,4 +158,16 @@ def test_an_oversize_tree_is_split_between_its_groups():
 )
 def test_bad_arguments_are_named(arguments, message):
     with pytest.raises(ValueError, match=message):
-        plan(**{"lengths": [1]} | arguments)
+        plan(**({"lengths": [1]} | arguments))
+
+
+@pytest.mark.parametrize(
+    "name", ["num_experts", "num_moe_experts", "num_local_experts", "n_routed_experts"]
+)
+def test_a_token_costs_its_active_experts_whatever_the_config_calls_them(name):
+    config = SimpleNamespace(
+        hidden_size=64, num_attention_heads=4, intermediate_size=96, num_experts_per_tok=2
+    )
+    setattr(config, name, 8)
+    expected = Cost.of(hidden=64, ffn=2 * 96, heads=4, kv_heads=4, head_dim=16)
+    assert Cost.from_config(config) == expected
