@@ -52,7 +52,7 @@ def default_folder(setup: Setup, current: Identity) -> Path:
     if candidates:
         _, closest = min(candidates)
         return closest
-    model = Path(current.inputs[WEIGHTS].source).name
+    model = Path(current.inputs[WEIGHTS].source).resolve().name
     return OUTPUTS / f"{model}-{setup.config.algorithm.name}-{current.digest()}"
 
 

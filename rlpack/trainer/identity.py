@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
@@ -123,15 +124,15 @@ def learning_settings(config: Config) -> dict[str, Any]:
 
 def model_source(name: str) -> str:
     """`model.name` spelt one way: `models/x`, `models/x/` and `./models/x` are the same."""
-    folder = Path(name).expanduser()
-    return str(folder.resolve()) if name != TINY and folder.is_dir() else name
+    is_folder = name != TINY and Path(name).expanduser().is_dir()
+    return _path_source(name) if is_folder else name
 
 
 def code_source(name: str | None) -> str:
     """`file.py:name` spelt one way."""
     file, _, attribute = (name or BUILT_IN).rpartition(":")
     if file.endswith(".py"):
-        return f"{Path(file).expanduser().resolve()}:{attribute}"
+        return f"{_path_source(file)}:{attribute}"
     return name or BUILT_IN
 
 
@@ -148,6 +149,11 @@ def description_digest(folder: Path) -> str:
     return _files_digest(files)
 
 
+def _path_source(path: str) -> str:
+    """Relative to the working directory, as outputs/ is, so that a project can be moved."""
+    return os.path.join(os.curdir, os.path.relpath(Path(path).expanduser().resolve()))
+
+
 def _model_inputs(setup: Setup) -> dict[str, Input]:
     source = model_source(setup.config.model.name)
     if source == TINY:  # it follows from the seed
@@ -160,7 +166,7 @@ def _model_inputs(setup: Setup) -> dict[str, Input]:
 
 def _data_input(setup: Setup) -> Input:
     data = setup.config.data
-    place = Path(data.path).expanduser().resolve() if data.path else BUILT_IN
+    place = _path_source(data.path) if data.path else BUILT_IN
     # Other columns or limits make other data, and are no change to the same.
     choices = (data.prompt_column, data.answer_column, data.holdout, data.max_prompt_tokens)
     digest = xxhash.xxh3_64()
