@@ -13,17 +13,15 @@ import torch.distributed as dist
 from megatron.core import parallel_state as mpu
 from torch import Tensor
 
-from rlpack.actor.forward import Loss
 from rlpack.actor.packed_model import PackedModel
 from rlpack.actor.parallel import current_device
-from rlpack.errors import InputError
-from rlpack.ops import loss_checks
 from rlpack.ops.head import Head, LogProbs
-from rlpack.ops.objective import KnownSlopes, LossFunction, Objective, as_objective
-from rlpack.ops.scoring import Scores, score_tokens, score_values, spread
-from rlpack.packing.arrays import upload
-from rlpack.packing.batch import Batch, MicroBatch, Request, Work, check_ids
+from rlpack.ops.objective import KnownSlopes, Loss, LossFunction, Objective, as_objective
+from rlpack.ops.scoring import OwnTargets, Scores, score_tokens, score_values, spread
+from rlpack.ops.whole_loss import WholeLoss
+from rlpack.packing.batch import Batch, Work
 from rlpack.packing.ragged import Ragged
+from rlpack.packing.request import Request, check_ids
 
 
 class Actor(PackedModel):
@@ -76,7 +74,7 @@ class Actor(PackedModel):
     ) -> Loss:
         """Add the gradient of a loss over the response tokens. This is the fast way to train.
 
-        One micro-batch is alive at a time, and the head needs three matrix products. The gradient
+        No more rows are alive than the budget, and the head needs three matrix products. The gradient
         is that of one call of `loss_fn` on all response tokens, in the batch's order. A function
         that ties tokens together costs one more forward pass.
 
@@ -98,7 +96,9 @@ class Actor(PackedModel):
             InputError: As for `log_probs`, or the loss has the wrong shape, or it or a field
                 wants a gradient for anything but the model.
         """
-        call = _Call(self, input_ids, attention_mask, response_mask, temperature, fields)
+        call = _Call(
+            self, input_ids, attention_mask, response_mask, temperature, fields, training=True
+        )
         loss, outputs = call.backward(as_objective(loss_fn), router_loss)
         return Loss(loss, *call.restore(outputs))
 
@@ -111,14 +111,13 @@ class Actor(PackedModel):
         return self._count_choices(_Call(self, input_ids, attention_mask, None).work)
 
     def _score(
-        self, micro_batch: MicroBatch, objective: Objective | None, hidden: Tensor, weight: Tensor
+        self, hidden: Tensor, weight: Tensor, own: OwnTargets, objective: Objective | None
     ) -> Scores:
         groups = self.model.pg_collection
         head = Head(
             vocab_size=self.config.vocab_size, group=groups.tp, chunks=self.options.head_chunks
         )
-        packed = micro_batch.packed
-        return score_tokens(hidden, weight, packed, micro_batch.request, head, objective, groups.cp)
+        return score_tokens(hidden, weight, own, head, objective)
 
 
 class Critic(PackedModel):
@@ -156,17 +155,15 @@ class Critic(PackedModel):
         Returns:
             The summed loss and the values, both detached.
         """
-        call = _Call(self, input_ids, attention_mask, response_mask, fields=fields)
+        call = _Call(self, input_ids, attention_mask, response_mask, fields=fields, training=True)
         loss, outputs = call.backward(as_objective(loss_fn))
         (values,) = call.restore(outputs)
         return loss, values
 
     def _score(
-        self, micro_batch: MicroBatch, objective: Objective | None, hidden: Tensor, weight: Tensor
+        self, hidden: Tensor, weight: Tensor, own: OwnTargets, objective: Objective | None
     ) -> Scores:
-        cp_group = self.model.pg_collection.cp
-        packed = micro_batch.packed
-        return score_values(hidden, weight, packed, micro_batch.request, objective, cp_group)
+        return score_values(hidden, weight, own, objective)
 
 
 class _Call:
@@ -180,6 +177,7 @@ class _Call:
         response_mask: Tensor | None,
         temperature: float | Tensor = 1.0,
         fields: Mapping[str, Tensor] | None = None,
+        training: bool = False,
     ) -> None:
         self.model = model
         self.ragged = Ragged.of(input_ids, attention_mask)
@@ -189,8 +187,11 @@ class _Call:
         request = Request.of(self.ragged, response_mask, temperature, fields)
 
         batch = Batch(ids, self.ragged.lengths, model.packing)
-        model.last_plan = batch.plan(mpu.get_data_parallel_world_size())
-        self.work = Work(batch, model.last_plan.ranks[mpu.get_data_parallel_rank()], request)
+        made = batch.schedule(request.wanted, mpu.get_data_parallel_world_size(), training)
+        model.last_plan = made.summary
+        rank = mpu.get_data_parallel_rank()
+        splits_responses = batch.splits_responses(made, request.wanted)
+        self.work = Work(batch, request, made.samples[rank], made.steps[rank], splits_responses)
         # Tensor-parallel ranks all have the same results. These are the ranks that do not.
         self.groups = (
             mpu.get_data_parallel_group(with_context_parallel=True),
@@ -211,32 +212,16 @@ class _Call:
             return self._one_pass(objective, router_loss)
 
         device = current_device()
-        wanted = np.flatnonzero(self.work.request.wanted)
-        fields = self.work.request.select(wanted, device).fields
-        places = upload(wanted, device)
+        whole = WholeLoss(objective, self.work.request, self.work.batch.starts, device)
         with torch.autocast(device.type, enabled=False):
-            if not self._seems_per_token(objective, fields, len(wanted)):
-                return self._two_passes(objective, router_loss, places, fields)
+            if not whole.seems_per_token(self.model.outputs):
+                return self._two_passes(whole, router_loss)
             # The real values may take a branch that the trial did not. Failing within `summing`
             # keeps that gradient from being used.
             with self.model.gradient_sums.summing():
                 loss, outputs = self._one_pass(objective, router_loss)
-                if not loss_checks.is_per_token(objective, outputs[:, places], fields, loss):
-                    raise InputError(
-                        f"loss_fn ties a token's loss to other tokens. {loss_checks.OTHER_FORM}"
-                    )
+                whole.confirm_per_token(outputs, loss)
         return loss, outputs
-
-    def _seems_per_token(
-        self, objective: Objective, fields: Mapping[str, Tensor], count: int
-    ) -> bool:
-        trial = loss_checks.made_up_outputs(self.model.outputs, count, current_device())
-        try:
-            return loss_checks.is_per_token(objective, trial, fields)
-        except InputError:
-            raise
-        except Exception:  # perhaps only on made-up values; if not, it raises again on real ones
-            return False
 
     def _one_pass(self, objective: Objective, router_loss: float) -> tuple[Tensor, Tensor]:
         scores = self.model.run(self.work, objective, router_loss)
@@ -246,17 +231,13 @@ class _Call:
                 dist.all_reduce(scores.loss, group=group)
         return scores.loss, self._whole(scores)
 
-    def _two_passes(
-        self, objective: Objective, router_loss: float, places: Tensor, fields: Mapping[str, Tensor]
-    ) -> tuple[Tensor, Tensor]:
+    def _two_passes(self, whole: WholeLoss, router_loss: float) -> tuple[Tensor, Tensor]:
         """All outputs first, then one call of the loss, then a pass that follows its slopes."""
         with torch.no_grad():
             outputs = self.forward()
-        whole = loss_checks.evaluate_whole(objective, outputs[:, places], fields)
-        slopes = torch.zeros_like(outputs).index_copy(1, places, whole.slopes)
-        request = replace(self.work.request, fields={"slopes": slopes.T})
-        self.model.run(replace(self.work, request=request), KnownSlopes(), router_loss)
-        return whole.losses.sum(), outputs
+        loss, _, slopes = whole.slopes(outputs)
+        self.model.run(replace(self.work, request=slopes), KnownSlopes(), router_loss)
+        return loss, outputs
 
     def _whole(self, scores: Scores) -> Tensor:
         return spread(scores.tokens, scores.values, len(self.work.request.wanted), *self.groups)

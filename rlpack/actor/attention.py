@@ -4,10 +4,11 @@ A micro-batch's `Context` travels on its PackedSeqParams, which Megatron hands t
 also when it recomputes one in the backward pass.
 """
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,12 +18,24 @@ from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from torch import Tensor, nn
 
 from rlpack.ops.attention import attention
+from rlpack.ops.handover import Handover
 from rlpack.ops.layers import Rope
+from rlpack.ops.remaking import remade_for_backward
 from rlpack.ops.runs import Runs
-from rlpack.packing.arrays import upload
+from rlpack.packing.ancestors import Ancestors
+from rlpack.packing.arrays import Ints, upload
 from rlpack.packing.index_map import IndexMap
 from rlpack.packing.packed import Packed
 from rlpack.packing.ragged import Ragged
+
+
+class Extras(NamedTuple):
+    """What a micro-batch may have beyond its packing."""
+
+    handover: Handover = Handover()
+    ancestors: Ancestors | None = None
+    last_rows: Ints | None = None
+    """The rows that the last layer's attention answers. None for all."""
 
 
 @dataclass(eq=False)
@@ -35,6 +48,7 @@ class Context:
     packed: Packed
     rope: Rope | None
     cp_group: dist.ProcessGroup
+    extras: Extras = Extras()
     _angles: dict[torch.dtype, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
     @property
@@ -61,16 +75,33 @@ class Context:
         cos, sin = self._angles[heads.dtype]
         return self.rope(heads, cos, sin)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    def is_plain(self, layer: nn.Module) -> bool:
+        """Whether any attention for packed sequences could stand in for this layer's."""
+        handover = self.extras.handover
+        is_tied = handover.own is not None or self.extras.ancestors is not None
+        return not (self.packed.shared or is_tied or self._answers_fewer(layer))
+
+    def attend(
+        self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float | None
+    ) -> Tensor:
         """The attention's output, with its heads joined, in the layout of `query`."""
-        query, key, value = (self._as_rows(heads) for heads in (query, key, value))
-        if self.packed.index.cp > 1:
-            own = torch.cat([key, value], dim=1)
-            everyone = gather_from_sequence_parallel_region(own, group=self.cp_group)
-            key, value = everyone.index_select(0, self._row_order).chunk(2, dim=1)
         # A contiguous value lets go of the fused projection that it is a view of.
-        query, key, value = (heads.contiguous() for heads in (query, key, value))
-        output = attention(query, key, value, self._runs, scale).flatten(1)
+        query, key, value = (self._as_rows(heads).contiguous() for heads in (query, key, value))
+        runs = self._runs
+        if self._answers_fewer(layer):
+            runs = self._last_runs
+            query = query.index_select(0, self._last_rows)
+
+        handover = self.extras.handover
+        seen = []
+        recipes = []
+        for name, own in ((layer, "key"), key), ((layer, "value"), value):
+            seen.append(self._from_all_ranks(handover.pooled(name, own)))
+            recipes.append((seen[-1], partial(self._seen_again, name, own.detach())))
+        # Only this piece's rows on this rank wait for the backward pass.
+        has_others = self.packed.index.cp > 1 or self.extras.ancestors is not None
+        with remade_for_backward(*recipes) if has_others else contextlib.nullcontext():
+            output = attention(query, seen[0], seen[1], runs, scale).flatten(1)
         if self.is_thd:
             return output
         return output.unflatten(0, self.packed.shape).transpose(0, 1).contiguous()
@@ -78,14 +109,40 @@ class Context:
     def _as_rows(self, heads: Tensor) -> Tensor:
         return heads if self.is_thd else heads.transpose(0, 1).flatten(0, 1)
 
+    def _answers_fewer(self, layer: nn.Module) -> bool:
+        return self.extras.last_rows is not None and hasattr(layer, "rlpack_is_last")
+
+    def _from_all_ranks(self, rows: Tensor) -> Tensor:
+        if self.packed.index.cp == 1:
+            return rows
+        shards = gather_from_sequence_parallel_region(rows, group=self.cp_group)
+        return shards.index_select(0, self._row_order)
+
+    def _seen_again(self, name: tuple[nn.Module, str], own: Tensor) -> Tensor:
+        return self._from_all_ranks(self.extras.handover.joined(name, own))
+
     @cached_property
     def _runs(self) -> Runs:
-        return Runs.of(self.packed.index, self.packed.cp_rank)
+        return Runs.of(self.packed.index, self.packed.cp_rank, self.extras.ancestors)
+
+    @cached_property
+    def _last_runs(self) -> Runs:
+        assert self.extras.last_rows is not None
+        return self._runs.for_queries(self.extras.last_rows)
+
+    @cached_property
+    def _last_rows(self) -> Tensor:
+        assert self.extras.last_rows is not None
+        return upload(self.extras.last_rows, self.packed.device)
 
     @cached_property
     def _row_order(self) -> Tensor:
         """Puts the ranks' gathered shards back in the order of their rows."""
-        return upload(self.packed.index.shards.ravel().argsort(), self.packed.device)
+        index = self.packed.index
+        shards = index.shards
+        if self.extras.ancestors is not None:
+            shards = np.concatenate([shards, index.total + self.extras.ancestors.shards], axis=1)
+        return upload(shards.ravel().argsort(), self.packed.device)
 
 
 def _context_of(query: Tensor, params: Any, rope: Rope | None, group: dist.ProcessGroup) -> Context:
@@ -123,7 +180,7 @@ class RunAttention(nn.Module):
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, *_: Any, **kwargs: Any) -> Tensor:
         context = _context_of(query, kwargs.get("packed_seq_params"), self.rope, self.cp_group)
-        return context.attend(context.rotate(query), context.rotate(key), value, self.scale)
+        return context.attend(self, context.rotate(query), context.rotate(key), value, self.scale)
 
 
 def is_te(core: nn.Module) -> bool:
@@ -151,7 +208,7 @@ def convert(gpt: Any) -> None:
             continue
         runs_plain_batches = is_te(core) and not keeps_amax_history(gpt.config)
         core.forward = _Converted(
-            core.forward, runs_plain_batches, gpt.config, gpt.pg_collection.cp
+            core, core.forward, runs_plain_batches, gpt.config, gpt.pg_collection.cp
         )
 
 
@@ -159,6 +216,7 @@ def convert(gpt: Any) -> None:
 class _Converted:
     """The `forward` of a stock attention. It stays, since recomputation calls it again later."""
 
+    core: nn.Module
     stock: Callable[..., Tensor]
     runs_plain_batches: bool
     """Whether the stock kernel is the better one for a batch that shares nothing."""
@@ -178,7 +236,7 @@ class _Converted:
         query = context.rotate(query)
         key = context.rotate(key)
         is_half_precision = query.itemsize == 2
-        if self.runs_plain_batches and is_half_precision and not context.packed.shared:
+        if self.runs_plain_batches and is_half_precision and context.is_plain(self.core):
             kwargs["packed_seq_params"] = context.packed.packed_seq_params()
             return self.stock(query, key, value, *args, **kwargs)
-        return context.attend(query, key, value, self.config.softmax_scale)
+        return context.attend(self.core, query, key, value, self.config.softmax_scale)

@@ -3,14 +3,13 @@
 import dataclasses
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 from megatron.core import tensor_parallel
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from torch import Tensor, nn
 
-from rlpack.actor.attention import Context, RunAttention, convert, keeps_amax_history
+from rlpack.actor.attention import Context, Extras, RunAttention, convert, keeps_amax_history
 from rlpack.actor.compat.head import call_with_head
 from rlpack.actor.compat.routers import router_mask
 from rlpack.actor.parallel import cuda_calls
@@ -20,26 +19,15 @@ from rlpack.models.sharing import Part
 from rlpack.ops.chunks import ChunkTable
 from rlpack.ops.head import Head, LogProbs
 from rlpack.ops.layers import Rope
-from rlpack.ops.loss_checks import OTHER_FORM, is_per_token
-from rlpack.ops.objective import LossFunction, as_objective
+from rlpack.ops.objective import Loss, LossFunction, as_objective
 from rlpack.ops.patching import replaced
-from rlpack.ops.scoring import Scores, score_tokens, spread
-from rlpack.packing.batch import Request, check_ids
+from rlpack.ops.scoring import OwnTargets, Scores, score_tokens, spread
+from rlpack.ops.whole_loss import WholeLoss
 from rlpack.packing.packed import Packed
+from rlpack.packing.request import Request, Targets, check_ids
 
 Scorer = Callable[[Tensor, Tensor], Scores]
 """From hidden states [rows, H], in packed order, and the head's weight."""
-
-
-class Loss(NamedTuple):
-    """The result of a pass with a loss."""
-
-    loss: Tensor
-    """A scalar: the sum over tokens or samples."""
-    log_probs: Tensor
-    """In the form of the batch, detached."""
-    entropy: Tensor
-    """Likewise."""
 
 
 def actor_forward(
@@ -88,10 +76,10 @@ def actor_forward(
     groups = gpt.pg_collection
     head = Head(vocab_size=vocab_size, group=groups.tp, chunks=chunks)
     objective = None if loss_fn is None else as_objective(loss_fn)
+    own = OwnTargets.of(Targets.of(packed, request), packed, groups.cp)
 
     def score(hidden: Tensor, weight: Tensor) -> Scores:
-        hidden = hidden.to(weight.dtype)
-        return score_tokens(hidden, weight, packed, request, head, objective, groups.cp)
+        return score_tokens(hidden.to(weight.dtype), weight, own, head, objective)
 
     scores = run_scored(model, packed, score)
     outputs = spread(scores.tokens, scores.values, len(request.wanted), groups.cp)
@@ -100,11 +88,8 @@ def actor_forward(
         return LogProbs(log_probs, entropy)
 
     if not objective.whole_samples:
-        wanted = np.flatnonzero(request.wanted)
-        wanted_fields = request.select(wanted, outputs.device).fields
-        total = scores.loss if packed.index.cp == 1 else None
-        if not is_per_token(objective, outputs[:, wanted], wanted_fields, total):
-            raise InputError(f"loss_fn ties a token's loss to other tokens. {OTHER_FORM}")
+        whole = WholeLoss(objective, request, packed.ragged.starts, outputs.device)
+        whole.confirm_per_token(outputs, scores.loss if packed.index.cp == 1 else None)
     return Loss(scores.loss, log_probs, entropy)
 
 
@@ -115,7 +100,9 @@ def unwrap(model: Any) -> Any:
     return model
 
 
-def run_packed(model: nn.Module, packed: Packed, **options: Any) -> Tensor:
+def run_packed(
+    model: nn.Module, packed: Packed, extras: Extras = Extras(), **options: Any
+) -> Tensor:
     """The model's own output for a packed batch. `options` go to its `forward`."""
     gpt = unwrap(model)
     cuda_calls()  # on a CPU, this also redirects Megatron's calls to CUDA
@@ -127,13 +114,15 @@ def run_packed(model: nn.Module, packed: Packed, **options: Any) -> Tensor:
     if not _takes_over_attention(gpt, packed):
         return forward(packed_seq_params=packed.packed_seq_params())
     convert(gpt)
-    context = Context(packed, _rope(gpt), gpt.pg_collection.cp)
+    context = Context(packed, _rope(gpt), gpt.pg_collection.cp, extras)
     # Stock RoPE restarts in each slot, whatever the positions say.
     with replaced(gpt, "position_embedding_type", "none"):
         return forward(packed_seq_params=context.params())
 
 
-def run_scored(model: nn.Module, packed: Packed, score: Scorer) -> Scores:
+def run_scored(
+    model: nn.Module, packed: Packed, score: Scorer, extras: Extras = Extras()
+) -> Scores:
     """Run the last stage with `score` in place of its head.
 
     What is differentiable leaves through the model's own output, since wrappers such as
@@ -151,7 +140,7 @@ def run_scored(model: nn.Module, packed: Packed, score: Scorer) -> Scores:
         found.append(scores)
         return scores.values.flatten() if scores.loss is None else scores.loss[None]
 
-    output = call_with_head(partial(run_packed, model, packed), gpt, head)
+    output = call_with_head(partial(run_packed, model, packed, extras), gpt, head)
     # Taken out, so that nothing that outlives the call holds on to the graph.
     scores = found.pop()
     if scores.loss is None:

@@ -13,6 +13,7 @@ from torch import nn
 from rlpack.actor import layers, mapping
 from rlpack.actor.attention import convert
 from rlpack.actor.compat import model as compat
+from rlpack.actor.last_layer import allow_fewer_rows
 from rlpack.actor.moe import chunk_experts
 from rlpack.actor.options import ModelOptions
 from rlpack.actor.parallel import cuda_calls, current_device
@@ -51,6 +52,8 @@ def build_chunks(config: Any, options: ModelOptions, value_head: bool) -> list[G
             gpt.output_layer = _value_head(config.hidden_size, options.dtype)
         if options.uses_te:
             convert(gpt)
+        if gpt.post_process:
+            allow_fewer_rows(gpt)
         if options.recompute:
             compat.keep_gradients_behind_frozen_embedding(gpt)
         if megatron_config.num_moe_experts and options.expert_chunks:

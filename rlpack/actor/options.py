@@ -2,7 +2,7 @@
 
 import importlib.util
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,13 +11,12 @@ from rlpack.actor.parallel import Parallel
 from rlpack.errors import InputError, UnsupportedError
 from rlpack.models.family import check_config, experts_of
 from rlpack.ops.chunks import ChunkTable
-from rlpack.packing.batch import Packing
 from rlpack.packing.cost import Cost
 from rlpack.packing.recipes import FP8_RECIPES, RECIPES
+from rlpack.packing.schedule import Packing
 from rlpack.packing.spec import Spec
 
 BACKENDS = ("auto", "torch", "te")
-CPU_ROWS = 4096  # a CPU is no faster with more in a micro-batch
 HOPPER = 9  # the one generation for which torch has blockwise FP8 products
 BLOCKWISE_CUDA = (12, 9)
 
@@ -33,7 +32,7 @@ class ModelOptions:
     recipe: str | None = None
     """The alignment. It follows `fp8`, and is blockwise without it."""
     max_tokens: int | None = None
-    """Padded rows of a micro-batch on a rank. None: 8,192, or what the longest sample needs."""
+    """Padded rows alive on a rank. None: 8,192, or what the longest sample needs."""
     buckets: Sequence[int] = ()
     """Lengths to pad to, for static shapes."""
     dtype: torch.dtype = torch.float32
@@ -70,16 +69,17 @@ class ModelOptions:
             sequence_parallel=parallel.sequence_parallel,
             buckets=tuple(self.buckets),
         )
-        cost = Cost.from_config(config)
-        if not torch.cuda.is_available():
-            cost = replace(cost, enough=CPU_ROWS)
         return Packing(
             spec=spec,
             layout=self.layout,
             share_prefix=self.share_prefix,
             max_tokens=self.max_tokens,
-            cost=cost,
-            micro_batch_multiple=parallel.pp if parallel.interleaved else 1,
+            cost=Cost.from_config(config).on_device(torch.cuda.is_available(), parallel.cp),
+            trim=experts_of(config) is None,
+            pipelined=parallel.pp > 1,
+            step_multiple=parallel.pp if parallel.interleaved else 1,
+            # Experts exchange tokens, and delayed scaling its history, between such ranks.
+            lockstep=parallel.ep > 1 or self.fp8 == "delayed",
         )
 
     def check(self, config: Any, on_device: bool = True) -> None:

@@ -1,8 +1,12 @@
-"""One pass over a rank's micro-batches, through Megatron's pipeline schedules."""
+"""One pass over a rank's steps, through Megatron's pipeline schedules.
+
+To a schedule each step is a micro-batch: a forward call, and then the backward pass of what that
+returned. A step that is only one of the two returns something with nothing to differentiate, or
+calls no model.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,103 +15,165 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 from torch import Tensor
 
-from rlpack.actor.attention import keeps_amax_history
+from rlpack.actor.attention import Extras, keeps_amax_history
 from rlpack.actor.forward import run_packed, run_scored
+from rlpack.actor.last_layer import rows_to_compute
+from rlpack.actor.options import ModelOptions
 from rlpack.actor.parallel import current_device
+from rlpack.ops.handover import Handover, with_handovers
 from rlpack.ops.layers import recompute_cheap_outputs
-from rlpack.ops.objective import MetricSums, Objective
-from rlpack.ops.scoring import Scores
+from rlpack.ops.objective import Objective
+from rlpack.ops.scoring import OwnTargets, Scores, ScoreSums
 from rlpack.packing.batch import MicroBatch, Work
+from rlpack.packing.pieces import Action
 
-MicroBatchScorer = Callable[[MicroBatch, Objective | None, Tensor, Tensor], Scores]
-"""From a micro-batch, an objective, hidden states [rows, H] and the head's weight."""
+HeadFunction = Callable[[Tensor, Tensor, OwnTargets, Objective | None], Scores]
+"""From hidden states [rows, H], the head's weight, the targets and the loss."""
 
 
-def run_pass(
-    chunks: Sequence[Any],
-    work: Work,
-    score: MicroBatchScorer,
-    outputs: int,
-    objective: Objective | None,
-) -> Scores:
-    """Run forward, and with an objective backward too, one micro-batch alive at a time.
+class Pass:
+    """Forward, and with an objective backward too, with no more rows alive than the budget.
 
     Args:
         chunks: This rank's `GPTModel`s.
-        work: The same on all ranks of one data-parallel copy.
-        score: The head.
+        options: Those that they were built with.
+        head: What scores the hidden states.
         outputs: How many numbers it gives for a token.
         objective: The loss, if any.
-
-    Returns:
-        This rank's own results, with tokens numbered as in the batch. Only the last stage has
-        any. They are differentiable if there is no objective, no pipeline, and autograd is on.
     """
-    device = current_device()
-    groups = chunks[0].pg_collection
-    results = _Results(outputs, device)
-    no_tokens = torch.zeros((), dtype=torch.int, device=device)
 
-    def forward_step(micro_batches: Iterator[MicroBatch], gpt: Any) -> tuple[Tensor, Any]:
-        micro_batch = next(micro_batches)
-        with _saving_less(gpt):
-            if not gpt.post_process:
-                return run_packed(gpt, micro_batch.packed), None
-            scores = run_scored(gpt, micro_batch.packed, partial(score, micro_batch, objective))
-        results.add(micro_batch, scores)
-        loss = no_tokens.float() if scores.loss is None else scores.loss
+    def __init__(
+        self,
+        chunks: Sequence[Any],
+        options: ModelOptions,
+        head: HeadFunction,
+        outputs: int,
+        objective: Objective | None,
+    ) -> None:
+        self._chunks = chunks
+        self._options = options
+        self._head = head
+        self._objective = objective
+        self._groups = chunks[0].pg_collection
+        self._device = current_device()
+        self._sums = ScoreSums(outputs, self._device)
+        self._no_tokens = torch.zeros((), dtype=torch.int, device=self._device)
+        self._trims = False
+        self._previous: Tensor | None = None
+
+    def run(self, work: Work) -> Scores:
+        """This rank's own results, of which only the last stage has any.
+
+        They are differentiable if there is no objective, no pipeline, and autograd is on.
+        """
+        packing = work.batch.packing
+        self._trims = packing.trim and packing.layout == "thd"
+        is_training = self._objective is not None
+        for_autograd = not is_training and torch.is_grad_enabled() and self._can_keep_graph()
+        has_pipeline = self._groups.pp.size() > 1
+        config = self._chunks[0].config
+        iterators = [
+            with_handovers(work.micro_batches(self._device, self._groups.cp.rank()))
+            for _ in self._chunks
+        ]
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.autocast(self._device.type, enabled=False))
+            if is_training or for_autograd:
+                stack.enter_context(torch.enable_grad())
+            else:
+                stack.enter_context(_without_graph(self._chunks))
+            if for_autograd and any(step.action.waits for step in work.steps):
+                embedding = self._chunks[0].embedding
+                stack.enter_context(embedding.register_forward_hook(self._after_previous))
+            get_forward_backward_func()(
+                forward_step_func=self._step,
+                data_iterator=iterators,
+                model=list(self._chunks),
+                num_microbatches=len(work.steps),
+                seq_length=1,  # unused: the stages tell each other their shapes
+                micro_batch_size=1,
+                forward_only=not is_training,
+                p2p_communicator=P2PCommunicator(self._groups.pp, config) if has_pipeline else None,
+                pg_collection=self._groups,
+            )
+            return self._sums.joined()
+
+    def _step(self, steps: Iterator[tuple[MicroBatch, Handover]], gpt: Any) -> tuple[Tensor, Any]:
+        micro_batch, handover = next(steps)
+        action = micro_batch.step.action
+        if action is Action.HOLD:
+            output = self._hold(gpt, micro_batch, handover)
+        elif action is Action.RELEASE:
+            assert handover.own is not None
+            output, handover.own.extra = handover.own.extra, None
+        else:
+            output = self._forward(gpt, micro_batch, handover)
+        if action is Action.KEEP and self._objective is not None:
+            assert handover.own is not None
+            handover.own.extra = output
+            output = output.detach()
         # Megatron would divide by the count of tokens, were the gradient not a plain sum.
-        return loss, lambda loss: (loss, no_tokens, {})
+        return output, lambda loss: (loss, self._no_tokens, {})
 
-    has_pipeline = groups.pp.size() > 1
-    needs_graph = objective is not None or (torch.is_grad_enabled() and _can_keep_graph(chunks[0]))
-    iterators = [
-        work.batch.micro_batches(work.micro_batches, work.request, device, groups.cp.rank())
-        for _ in chunks
-    ]
-    with (
-        torch.set_grad_enabled(needs_graph),
-        torch.autocast(device.type, enabled=False),
-        contextlib.nullcontext() if needs_graph else _evaluating(chunks),
-    ):
-        get_forward_backward_func()(
-            forward_step_func=forward_step,
-            data_iterator=iterators,
-            model=list(chunks),
-            num_microbatches=len(work.micro_batches),
-            seq_length=1,  # unused: the stages tell each other their shapes
-            micro_batch_size=1,
-            forward_only=objective is None,
-            p2p_communicator=P2PCommunicator(groups.pp, chunks[0].config) if has_pipeline else None,
-            pg_collection=groups,
-        )
-        return results.joined()
+    def _forward(self, gpt: Any, micro_batch: MicroBatch, handover: Handover) -> Tensor:
+        """The stage's hidden states, or on the last stage the loss."""
+        packed = micro_batch.packed
+        extras = Extras(handover, micro_batch.ancestors)
+        if not gpt.post_process:
+            with _saving_less(gpt):
+                return run_packed(gpt, packed, extras)
 
+        own = OwnTargets.of(micro_batch.targets, packed, self._groups.cp)
+        last_rows = self._last_rows(own.rows, micro_batch)
+        if last_rows is not None:
+            own = own._replace(rows=last_rows.searchsorted(own.rows))
+        with _saving_less(gpt):
+            scores = run_scored(
+                gpt,
+                packed,
+                lambda hidden, weight: self._head(hidden, weight, own, self._objective),
+                extras._replace(last_rows=last_rows),
+            )
+        self._sums.add(scores)
+        self._previous = scores.values
+        return self._no_tokens.float() if scores.loss is None else scores.loss
 
-class _Results:
-    def __init__(self, outputs: int, device: torch.device) -> None:
-        self.tokens = [np.zeros(0, np.int64)]
-        self.values = [torch.zeros(outputs, 0, device=device)]
-        self.loss = torch.zeros((), device=device)
-        self.metrics = MetricSums()
+    def _hold(self, gpt: Any, micro_batch: MicroBatch, handover: Handover) -> Tensor:
+        """Run for the keys and values alone."""
+        extras = Extras(handover, micro_batch.ancestors)
+        nothing = np.zeros(0, np.int64)
+        with _without_graph([gpt]):
+            if gpt.post_process:
+                extras = extras._replace(last_rows=self._last_rows(nothing, micro_batch))
+                no_scores = Scores(nothing, torch.zeros(0, device=self._device))
+                run_scored(gpt, micro_batch.packed, lambda *_: no_scores, extras)
+                output = self._no_tokens.float()
+            else:
+                output = run_packed(gpt, micro_batch.packed, extras)
+        if gpt.pre_process:
+            return output
+        # The stage before this one waits for a gradient, so it gets one of zeros.
+        return output + gpt.decoder.input_tensor[:0].sum()
 
-    def add(self, micro_batch: MicroBatch, scores: Scores) -> None:
-        self.tokens.append(micro_batch.tokens[scores.tokens])
-        self.values.append(scores.values)
-        self.metrics.join(scores.metrics)
-        if scores.loss is not None:
-            self.loss += scores.loss.detach()
+    def _last_rows(self, needed: np.ndarray, micro_batch: MicroBatch) -> np.ndarray | None:
+        if not self._trims:
+            return None
+        parallel = self._options.parallel
+        shards = parallel.tp if parallel.sequence_parallel else 1
+        return rows_to_compute(needed, micro_batch.packed.shape[1], shards, self._options.fp8)
 
-    def joined(self) -> Scores:
-        values = torch.cat(self.values, dim=1)
-        return Scores(np.concatenate(self.tokens), values, self.loss, self.metrics)
+    def _after_previous(self, embedding: Any, inputs: Any, output: Tensor) -> Tensor:
+        """Autograd cannot see a handover, so this makes it finish later pieces first."""
+        if self._previous is None:
+            return output
+        return output + self._previous[:, :0].sum().to(output.dtype)
 
-
-def _can_keep_graph(gpt: Any) -> bool:
-    """Whether the caller may run the backward pass later, or never."""
-    # Such layers queue their scales for a backward pass, which must then come, and in order.
-    queues_scales = keeps_amax_history(gpt.config) and gpt.config.recompute_granularity is not None
-    return gpt.pg_collection.pp.size() == 1 and not queues_scales
+    def _can_keep_graph(self) -> bool:
+        """Whether the caller may run the backward pass later, or never."""
+        config = self._chunks[0].config
+        # Such layers queue their scales for a backward pass, which must then come, and in order.
+        queues_scales = keeps_amax_history(config) and self._options.recompute
+        return self._groups.pp.size() == 1 and not queues_scales
 
 
 def _saving_less(gpt: Any) -> contextlib.AbstractContextManager[Any]:
@@ -118,13 +184,14 @@ def _saving_less(gpt: Any) -> contextlib.AbstractContextManager[Any]:
 
 
 @contextlib.contextmanager
-def _evaluating(chunks: Sequence[Any]) -> Iterator[None]:
+def _without_graph(chunks: Sequence[Any]) -> Iterator[None]:
     """In training mode, a recomputed FP8 layer queues scales that only a backward pass removes."""
     training = [gpt for gpt in chunks if gpt.training]
     for gpt in training:
         gpt.eval()
     try:
-        yield
+        with torch.no_grad():
+            yield
     finally:
         for gpt in training:
             gpt.train()

@@ -9,10 +9,10 @@ import numpy as np
 from rlpack.cli.rollouts import Sample
 from rlpack.models.family import head_dim
 from rlpack.models.hub import read_config
-from rlpack.packing.batch import Packing
 from rlpack.packing.cost import Cost
 from rlpack.packing.planner import Plan, plan
 from rlpack.packing.prefix import PrefixTree
+from rlpack.packing.schedule import Packing
 from rlpack.packing.spec import Spec
 
 DEFAULT_HEAD_SHARE = 0.18  # of a token's linear work, in Qwen3-1.7B

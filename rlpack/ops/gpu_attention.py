@@ -1,12 +1,15 @@
-"""Attention over runs on a GPU, in one kernel call a layer and with no copy of shared keys.
+"""Attention over runs on a GPU, in one kernel call a layer.
 
-Plain sequences in half precision go to varlen flash attention. Everything else goes to
-flex_attention, under a block mask that is built on the host.
+Half precision goes to varlen flash attention. Where rows are shared, each stretch of queries gets a
+copy of all the keys that it sees, with its own last: flash attention aligns its causal mask with
+the last key. If those copies would be too many, or in fp32, flex_attention runs in its place, under
+a block mask that is built on the host.
 """
 
 import functools
+from bisect import bisect_left
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,8 +19,9 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.attention.varlen import varlen_attn
 
+from rlpack.ops.remaking import remade_for_backward, saved_for_backward
 from rlpack.ops.runs import Runs
-from rlpack.packing.arrays import upload
+from rlpack.packing.arrays import boundaries, upload
 
 TILE = 128
 """The side of a square of the block mask, in rows."""
@@ -28,6 +32,9 @@ NARROWEST_FLEX_HEAD = 16
 
 CAUSAL_WINDOW = (-1, 0)
 """Any number of keys to the left, and none to the right."""
+
+MOST_KEY_COPIES = 8
+"""On average, for each key. Past this, copying them costs more than flex_attention loses."""
 
 MOST_GRAPHS = 128
 """Each dtype, head shape and gradient mode takes a few graphs. torch's own limit is 8."""
@@ -46,19 +53,97 @@ def attention(query: Tensor, key: Tensor, value: Tensor, runs: Runs, scale: floa
     Returns:
         A tensor of the query's shape.
     """
-    half_precision = query.itemsize == 2
-    if runs.plain and half_precision and query.shape[-1] in FLASH_HEAD_WIDTHS:
+    suits_flash = query.itemsize == 2 and query.shape[-1] in FLASH_HEAD_WIDTHS
+    if suits_flash and _sequences(runs, query.device) is not None:
         return varlen(query, key, value, runs, scale)
     return flex(query, key, value, runs, scale)
 
 
-def varlen(query: Tensor, key: Tensor, value: Tensor, runs: Runs, scale: float | None) -> Tensor:
-    """`attention` by flash attention, for plain runs in half precision."""
-    if "bounds" not in runs.kernel_state:
-        runs.kernel_state["bounds"] = _upload_int32(runs.bounds, query.device)
-    bounds = runs.kernel_state["bounds"]
-    longest = int(np.diff(runs.bounds).max())
+class _Sequences(NamedTuple):
+    """Runs as the sequences of varlen attention."""
 
+    query_bounds: Tensor
+    key_bounds: Tensor
+    longest_query: int
+    longest_key: int
+    keys: Tensor | None
+    """The key row to copy to each place. None if they lie right as they are."""
+
+
+def _sequences(runs: Runs, device: torch.device) -> _Sequences | None:
+    """None if the keys would be copied too often."""
+    if "sequences" not in runs.kernel_state:
+        runs.kernel_state["sequences"] = _find_sequences(runs, device)
+    return runs.kernel_state["sequences"]
+
+
+def _find_sequences(runs: Runs, device: torch.device) -> _Sequences | None:
+    if runs.plain:
+        bounds = _upload_int32(runs.bounds, device)
+        longest = int(np.diff(runs.bounds).max())
+        return _Sequences(bounds, bounds, longest, longest, None)
+
+    stretches = runs.stretches()
+    query_starts = [start for start, *_ in stretches]
+    seen: list[list[slice]] = [[] for _ in stretches]
+    for run in runs.runs:
+        if not run.causal:  # such a run covers whole stretches
+            first = bisect_left(query_starts, run.queries.start)
+            for stretch in range(first, bisect_left(query_starts, run.queries.stop)):
+                seen[stretch].append(run.keys)
+    for spans, (_, size, row, _) in zip(seen, stretches, strict=True):
+        spans.append(slice(row, row + size))
+
+    key_counts = np.array([sum(span.stop - span.start for span in spans) for spans in seen])
+    if key_counts.sum() > MOST_KEY_COPIES * len(runs.readers[0]):
+        return None
+    keys = [np.arange(span.start, span.stop) for spans in seen for span in spans]
+    query_bounds = np.append(query_starts, len(runs.queries))
+    return _Sequences(
+        query_bounds=_upload_int32(query_bounds, device),
+        key_bounds=_upload_int32(boundaries(key_counts), device),
+        longest_query=int(np.diff(query_bounds).max()),
+        longest_key=int(key_counts.max()),
+        keys=upload(np.concatenate(keys), device),
+    )
+
+
+def varlen(query: Tensor, key: Tensor, value: Tensor, runs: Runs, scale: float | None) -> Tensor:
+    """`attention` by flash attention, in half precision."""
+    sequences = _sequences(runs, query.device)
+    assert sequences is not None
+    if sequences.keys is None:
+        return _flash(query, key, value, sequences, scale)
+    # The copies are made again for the backward pass, so that they never wait in memory.
+    copied_key, copy_key_again = _copied(key, sequences.keys)
+    copied_value, copy_value_again = _copied(value, sequences.keys)
+    with remade_for_backward((copied_key, copy_key_again), (copied_value, copy_value_again)):
+        return _flash(query, copied_key, copied_value, sequences, scale)
+
+
+class _Copy(torch.autograd.Function):
+    """`index_select`, with the gradients of a row's copies summed in fp32."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, index: Tensor) -> Tensor:
+        ctx.index = index
+        ctx.shape = rows.shape
+        return rows.index_select(0, index)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        total = gradient.new_zeros(ctx.shape, dtype=torch.float32)
+        return total.index_add_(0, ctx.index, gradient.float()), None
+
+
+def _copied(rows: Tensor, index: Tensor) -> tuple[Tensor, Callable[[], Tensor]]:
+    get_rows = saved_for_backward(rows)
+    return _Copy.apply(rows, index), lambda: get_rows().index_select(0, index)
+
+
+def _flash(
+    query: Tensor, key: Tensor, value: Tensor, sequences: _Sequences, scale: float | None
+) -> Tensor:
     options: dict[str, Any] = {"scale": scale, "window_size": CAUSAL_WINDOW}
     if torch.__version__ >= "2.13":
         options["enable_gqa"] = True
@@ -66,7 +151,10 @@ def varlen(query: Tensor, key: Tensor, value: Tensor, runs: Runs, scale: float |
         heads_per_key = query.shape[1] // key.shape[1]
         key = key.repeat_interleave(heads_per_key, 1)
         value = value.repeat_interleave(heads_per_key, 1)
-    out: Any = varlen_attn(query, key, value, bounds, bounds, longest, longest, **options)
+    query_bounds, key_bounds, longest_query, longest_key, _ = sequences
+    out: Any = varlen_attn(
+        query, key, value, query_bounds, key_bounds, longest_query, longest_key, **options
+    )
     return out
 
 
@@ -122,21 +210,24 @@ def block_mask(runs: Runs, device: torch.device) -> BlockMask:
     """
     # The last tile is filled up with copies of the last query, and with keys that nothing sees.
     queries = np.pad(runs.queries, (0, -len(runs.queries) % TILE), "edge")
-    reach = np.pad(runs.reach, (0, -len(runs.reach) % TILE))
+    first, reach = runs.readers
+    key_count = len(reach)
+    first = np.pad(first, (0, -key_count % TILE), "edge")
+    reach = np.pad(reach, (0, -key_count % TILE))
 
     first_query = queries[::TILE, None]
     last_query = queries[TILE - 1 :: TILE, None]
-    first_key = np.arange(0, len(reach), TILE)
-    last_key = first_key + TILE - 1
+    tile_first = first.reshape(-1, TILE)
     tile_reach = reach.reshape(-1, TILE)
-    some_seen = (first_key <= last_query) & (first_query < tile_reach.max(1))
-    all_seen = (last_key <= first_query) & (last_query < tile_reach.min(1))
+    some_seen = (tile_first.min(1) <= last_query) & (first_query < tile_reach.max(1))
+    all_seen = (tile_first.max(1) <= first_query) & (last_query < tile_reach.min(1))
 
     query_rows = _upload_int32(queries, device)
+    key_first = _upload_int32(first, device)
     key_reach = _upload_int32(reach, device)
 
     def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (key <= query_rows[query]) & (query_rows[query] < key_reach[key])
+        return (key_first[key] <= query_rows[query]) & (query_rows[query] < key_reach[key])
 
     masked_counts, masked_tiles = _list_tiles(some_seen & ~all_seen, device)
     unmasked_counts, unmasked_tiles = _list_tiles(all_seen, device)
@@ -147,7 +238,7 @@ def block_mask(runs: Runs, device: torch.device) -> BlockMask:
         unmasked_tiles,
         BLOCK_SIZE=TILE,
         mask_mod=sees,
-        seq_lengths=(len(runs.queries), len(runs.reach)),
+        seq_lengths=(len(runs.queries), key_count),
     )
 
 

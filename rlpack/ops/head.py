@@ -23,8 +23,8 @@ from torch.autograd.function import once_differentiable
 from rlpack.errors import CallOrderError, InputError
 from rlpack.ops import softmax_rows
 from rlpack.ops.chunks import ChunkTable
-from rlpack.packing.batch import check_temperature
 from rlpack.packing.packed import IGNORE
+from rlpack.packing.request import check_temperature
 
 CPU_CHUNKS = ChunkTable(boundaries=(2048, 8192, 32768), chunks=(256, 512, 1024))
 GPU_CHUNKS = ChunkTable(boundaries=(8192, 32768), chunks=(1024, 2048))

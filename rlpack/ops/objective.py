@@ -7,7 +7,7 @@ loss says which of two forms it has, and that decides what it is called on.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +21,17 @@ class Terms:
     """[n] from a `TokenObjective`, a scalar from a `SampleObjective`. Losses are summed."""
     metrics: Mapping[str, Tensor] = field(default_factory=dict)
     """Values for each token, or one for the sample. A run logs the mean of each."""
+
+
+class Loss(NamedTuple):
+    """The result of a pass with a loss."""
+
+    loss: Tensor
+    """A scalar: the sum over tokens or samples."""
+    log_probs: Tensor
+    """In the form of the batch, detached."""
+    entropy: Tensor
+    """Likewise."""
 
 
 class Objective(ABC):

@@ -4,6 +4,8 @@ Rows are in depth-first order, so the rows that see a key are consecutive: query
 row k exactly if k <= q < reach[k]. In a plain sequence `reach` is the end of its slot; in a
 shared prefix, the end of the last sample that has it. A context-parallel rank holds some of the
 query rows and gathers all keys.
+
+The keys of waiting pieces come after the micro-batch's own, and each has a first row that sees it.
 """
 
 from dataclasses import dataclass, field
@@ -12,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rlpack.packing.ancestors import Ancestors
 from rlpack.packing.arrays import Ints
 from rlpack.packing.index_map import IndexMap
 
@@ -46,37 +49,52 @@ class Runs:
 
     Attributes:
         bounds: [slots + 1]: the slot boundaries, from 0 to T.
-        queries: [T/cp]: this rank's rows, ascending.
+        queries: This rank's rows, or those of them that need an answer, ascending.
         reach: [T]: for each key, the first later row that does not see it.
+        ancestors: The keys after those T.
         kernel_state: What a kernel derives from the rest, kept for the next layer.
     """
 
     bounds: Ints
     queries: Ints
     reach: Ints
+    ancestors: Ancestors | None = None
     kernel_state: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, index: IndexMap, cp_rank: int = 0) -> "Runs":
+    def of(cls, index: IndexMap, cp_rank: int = 0, ancestors: Ancestors | None = None) -> "Runs":
         """The pattern that an index map gives this rank."""
         reach = index.reach
         if reach is None:  # nothing is shared, so each key reaches to the end of its slot
             slot_sizes = np.diff(index.bounds)
             reach = index.bounds[1:].repeat(slot_sizes)
-        return cls(index.bounds, index.shards[cp_rank], reach)
+        return cls(index.bounds, index.shards[cp_rank], reach, ancestors)
+
+    def for_queries(self, places: Ints) -> "Runs":
+        """The pattern for some of the queries, by their ascending places."""
+        return Runs(self.bounds, self.queries[places], self.reach, self.ancestors)
+
+    @cached_property
+    def readers(self) -> tuple[Ints, Ints]:
+        """For every key, the first row that sees it, and the first later row that does not."""
+        own_first = np.arange(len(self.reach))
+        if self.ancestors is None:
+            return own_first, self.reach
+        first = np.concatenate([own_first, self.ancestors.first])
+        return first, np.concatenate([self.reach, self.ancestors.reach])
 
     @cached_property
     def plain(self) -> bool:
         """Whether every slot is a causal sequence on this rank, and no more."""
         holds_every_row = len(self.queries) == len(self.reach)
-        return holds_every_row and all(run.causal for run in self.runs)
+        return holds_every_row and self.ancestors is None and all(run.causal for run in self.runs)
 
     @cached_property
     def runs(self) -> list[Run]:
         """The causal runs, which cover each query once, then those over earlier keys."""
         causal: list[Run] = []
         earlier_in_slot: list[Run] = []
-        for start, size, row, slot_start in self._stretches():
+        for start, size, row, slot_start in self.stretches():
             queries = slice(start, start + size)
             keys = slice(row, row + size)
             if causal and _continues(causal[-1], keys):
@@ -92,9 +110,9 @@ class Runs:
                 causal.append(Run(queries, keys, causal=True))
             if slot_start < row:  # context parallelism cut the slot before this stretch
                 earlier_in_slot.append(Run(queries, slice(slot_start, row), causal=False))
-        return causal + earlier_in_slot + self._prefix_runs()
+        return causal + earlier_in_slot + self._prefix_runs() + self._ancestor_runs()
 
-    def _stretches(self) -> list[list[int]]:
+    def stretches(self) -> list[list[int]]:
         """Cut this rank's rows wherever they skip a row or enter another slot.
 
         Returns:
@@ -124,12 +142,33 @@ class Runs:
         query_starts = self.queries.searchsorted(slot_ends)
         query_stops = self.queries.searchsorted(self.reach[key_starts])
 
-        nodes = np.stack([query_starts, query_stops, key_starts, key_stops], axis=1)
-        seen_nodes = nodes[query_starts < query_stops]
-        return [
-            Run(slice(query_start, query_stop), slice(key_start, key_stop), causal=False)
-            for query_start, query_stop, key_start, key_stop in seen_nodes.tolist()
-        ]
+        return _full_runs(query_starts, query_stops, key_starts, key_stops)
+
+    def _ancestor_runs(self) -> list[Run]:
+        """Each range of the waiting keys that the same rows see."""
+        if self.ancestors is None:
+            return []
+        first = self.ancestors.first
+        reach = self.ancestors.reach
+        changes = (np.diff(first, prepend=-1) != 0) | (np.diff(reach, prepend=-1) != 0)
+        starts = np.flatnonzero(changes)
+        stops = np.append(starts[1:], len(reach))
+        query_starts = self.queries.searchsorted(first[starts])
+        query_stops = self.queries.searchsorted(reach[starts])
+        own_keys = len(self.reach)
+        return _full_runs(query_starts, query_stops, own_keys + starts, own_keys + stops)
+
+
+def _full_runs(
+    query_starts: Ints, query_stops: Ints, key_starts: Ints, key_stops: Ints
+) -> list[Run]:
+    """A run for each of these ranges that has a query."""
+    nodes = np.stack([query_starts, query_stops, key_starts, key_stops], axis=1)
+    seen_nodes = nodes[query_starts < query_stops]
+    return [
+        Run(slice(query_start, query_stop), slice(key_start, key_stop), causal=False)
+        for query_start, query_stop, key_start, key_stop in seen_nodes.tolist()
+    ]
 
 
 def _continues(run: Run, keys: slice) -> bool:

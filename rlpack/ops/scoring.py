@@ -1,10 +1,11 @@
-"""From a packed batch's hidden states to per-token results, on the wanted rows only.
+"""From a micro-batch's hidden states to per-token results, on the rows that predict a target.
 
-Token t is predicted from the row of token t - 1. Samples that share both rows share the
-prediction, which is computed once.
+Samples that share a prediction share its computation.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,8 +16,8 @@ from rlpack.ops.head import Head
 from rlpack.ops.loss_checks import checked_terms
 from rlpack.ops.objective import MetricSums, Objective
 from rlpack.packing.arrays import Ints, upload
-from rlpack.packing.batch import Request
 from rlpack.packing.packed import Packed
+from rlpack.packing.request import Targets
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,7 +25,7 @@ class Scores:
     """One rank's results."""
 
     tokens: Ints
-    """[n]: the wanted tokens that this rank predicts."""
+    """[n]: the wanted tokens that this rank predicts, by their numbers in the caller's batch."""
     values: Tensor
     """fp32 [outputs, n]: log-probs and entropy, or a critic's values."""
     loss: Tensor | None = None
@@ -32,74 +33,107 @@ class Scores:
     metrics: MetricSums = field(default_factory=MetricSums)
 
 
+class ScoreSums:
+    """The results of a pass so far."""
+
+    def __init__(self, outputs: int, device: torch.device) -> None:
+        self._tokens = [np.zeros(0, np.int64)]
+        self._values = [torch.zeros(outputs, 0, device=device)]
+        self._loss = torch.zeros((), device=device)
+        self._metrics = MetricSums()
+
+    def add(self, scores: Scores) -> None:
+        """Count one micro-batch."""
+        self._tokens.append(scores.tokens)
+        self._values.append(scores.values.to(self._loss.device))
+        self._metrics.join(scores.metrics)
+        if scores.loss is not None:
+            self._loss += scores.loss.detach().to(self._loss.device)
+
+    def joined(self) -> Scores:
+        """All of them as one, with a detached loss."""
+        values = torch.cat(self._values, dim=1)
+        return Scores(np.concatenate(self._tokens), values, self._loss, self._metrics)
+
+
+class OwnTargets(NamedTuple):
+    """The targets that this context-parallel rank predicts, with equal predictions together."""
+
+    targets: Targets
+    chosen: Ints
+    """Their places in `targets`."""
+    rows: Ints
+    """The row of the hidden states that predicts each."""
+    cp_group: dist.ProcessGroup | None
+    """The ranks that predict the others."""
+
+    @classmethod
+    def of(
+        cls, targets: Targets, packed: Packed, cp_group: dist.ProcessGroup | None = None
+    ) -> "OwnTargets":
+        rows_on_a_rank = packed.shape[0] * packed.shape[1]
+        ranks, rows = np.divmod(targets.places, rows_on_a_rank)
+        chosen = np.flatnonzero(ranks == packed.cp_rank)
+        if packed.shared:
+            chosen = chosen[targets.predictions[chosen].argsort(kind="stable")]
+        return cls(targets, chosen, rows[chosen], cp_group)
+
+    @property
+    def tokens(self) -> Ints:
+        return self.targets.tokens[self.chosen]
+
+
 def score_tokens(
-    hidden: Tensor,
-    weight: Tensor,
-    packed: Packed,
-    request: Request,
-    head: Head,
-    objective: Objective | None = None,
-    cp_group: dist.ProcessGroup | None = None,
+    hidden: Tensor, weight: Tensor, own: OwnTargets, head: Head, objective: Objective | None = None
 ) -> Scores:
-    """Log-probs and entropy of a micro-batch's wanted tokens.
+    """Log-probs and entropy of this rank's targets.
 
     Args:
-        hidden: [rows, H], in packed order.
+        hidden: [rows, H].
         weight: [V, H], or this rank's rows of it.
-        packed: The micro-batch.
-        request: What to compute on its tokens.
+        own: What to predict, and from which rows.
         head: How to run the head.
         objective: If given, the result has a loss, and only that is differentiable.
-        cp_group: The ranks that hold the other parts of each sample.
     """
     device = hidden.device
-    tokens, rows = _predictions(packed, request)
-    selected = request.select(tokens, device)
-
-    if selected.has_token_temperatures:
-        is_new = np.ones(len(tokens), bool)
+    targets = own.targets
+    request = targets.request.select(own.chosen, device)
+    if request.has_token_temperatures:
+        is_new = np.ones(len(own.chosen), bool)
     else:
-        is_new = np.diff(packed.index.rows[tokens], prepend=-1) != 0
+        is_new = np.diff(targets.predictions[own.chosen], prepend=-1) != 0
     prediction_of_token = upload(is_new.cumsum() - 1, device)
-    hidden = hidden.index_select(0, upload(rows[is_new], device))
-    labels = packed.token_ids[upload(tokens[is_new], device)]
+    hidden = hidden.index_select(0, upload(own.rows[is_new], device))
+    labels = targets.labels.to(device)[upload(own.chosen[is_new], device)]
 
     if objective is None or objective.whole_samples:
-        values = head.log_probs(hidden, weight, labels, selected.temperature)
-        scores = Scores(tokens, values[:, prediction_of_token])
-        return _with_loss(scores, packed, request, objective, cp_group)
+        values = head.log_probs(hidden, weight, labels, request.temperature)
+        return _with_loss(values[:, prediction_of_token], own, objective)
 
-    first_token = np.append(np.flatnonzero(is_new), len(tokens))
+    first_token = np.append(np.flatnonzero(is_new), len(is_new))
     metrics = MetricSums()
 
     def chunk_loss(log_probs: Tensor, entropy: Tensor, chunk: slice) -> Tensor:
         span = slice(first_token[chunk.start], first_token[chunk.stop])
         outputs = torch.stack([log_probs, entropy])[:, prediction_of_token[span] - chunk.start]
-        fields = {name: values[span] for name, values in selected.fields.items()}
+        fields = {name: values[span] for name, values in request.fields.items()}
         terms = checked_terms(objective, outputs, fields)
         metrics.add(terms.metrics)
         return _summed(terms.loss, outputs)
 
-    loss, values = head.fused_loss(hidden, weight, labels, selected.temperature, chunk_loss)
-    return Scores(tokens, values[:, prediction_of_token], loss, metrics)
+    loss, values = head.fused_loss(hidden, weight, labels, request.temperature, chunk_loss)
+    return Scores(own.tokens, values[:, prediction_of_token], loss, metrics)
 
 
 def score_values(
-    hidden: Tensor,
-    weight: Tensor,
-    packed: Packed,
-    request: Request,
-    objective: Objective | None = None,
-    cp_group: dist.ProcessGroup | None = None,
+    hidden: Tensor, weight: Tensor, own: OwnTargets, objective: Objective | None = None
 ) -> Scores:
-    """A critic's value of the state before each wanted token.
+    """A critic's value of the state before each target.
 
     `weight` is [1, H]. The other arguments are those of `score_tokens`.
     """
-    tokens, rows = _predictions(packed, request)
-    states = hidden.index_select(0, upload(rows, hidden.device))
-    scores = Scores(tokens, weight.float() @ states.float().T)
-    return _with_loss(scores, packed, request, objective, cp_group)
+    states = hidden.index_select(0, upload(own.rows, hidden.device))
+    return _with_loss(weight.float() @ states.float().T, own, objective)
 
 
 def spread(tokens: Ints, values: Tensor, count: int, *groups: dist.ProcessGroup) -> Tensor:
@@ -124,74 +158,19 @@ def spread(tokens: Ints, values: Tensor, count: int, *groups: dist.ProcessGroup)
     return everyone + (own - own.detach())
 
 
-def _predictions(packed: Packed, request: Request) -> tuple[Ints, Ints]:
-    """This rank's wanted tokens, in row order, and the local row that predicts each."""
-    tokens = np.flatnonzero(request.wanted)
-    if packed.shared:
-        tokens = tokens[packed.index.rows[tokens].argsort(kind="stable")]
-    rows_on_a_rank = packed.shape[0] * packed.shape[1]
-    ranks, rows = np.divmod(packed.index.places[tokens - 1], rows_on_a_rank)
-    is_here = ranks == packed.cp_rank
-    return tokens[is_here], rows[is_here]
-
-
-def _summed(losses: Tensor, outputs: Tensor) -> Tensor:
-    """The sum, tied to the outputs even if it ignores them: every rank needs a backward pass."""
-    return losses.sum() + outputs[:, :0].sum()
-
-
-def _with_loss(
-    scores: Scores,
-    packed: Packed,
-    request: Request,
-    objective: Objective | None,
-    cp_group: dist.ProcessGroup | None,
-) -> Scores:
-    """Apply an objective to results that are differentiable."""
-    if objective is None:
-        return scores
-    if objective.whole_samples:
-        return _with_sample_loss(scores, packed, request, objective, cp_group)
-    if len(scores.tokens) == 0:
-        return Scores(scores.tokens, scores.values, scores.values.sum())
-    fields = request.select(scores.tokens, scores.values.device).fields
-    terms = checked_terms(objective, scores.values, fields)
-    scores.metrics.add(terms.metrics)
-    return Scores(scores.tokens, scores.values, _summed(terms.loss, scores.values), scores.metrics)
-
-
-def _with_sample_loss(
-    scores: Scores,
-    packed: Packed,
-    request: Request,
-    objective: Objective,
-    cp_group: dist.ProcessGroup | None,
-) -> Scores:
-    """Every context-parallel rank computes each whole loss, and differentiates its own tokens."""
-    groups = [] if cp_group is None else [cp_group]
-    outputs = spread(scores.tokens, scores.values, len(request.wanted), *groups)
-    loss, metrics = sum_over_samples(objective, outputs, request, packed.ragged.starts)
-    # Only the value is shared out, so that the ranks' losses add up as their gradients do.
-    others_share = 1 - 1 / packed.index.cp
-    return Scores(scores.tokens, scores.values, loss - others_share * loss.detach(), metrics)
-
-
 def sum_over_samples(
-    objective: Objective, outputs: Tensor, request: Request, starts: Ints
+    objective: Objective, outputs: Tensor, fields: Mapping[str, Tensor], sample_starts: Ints
 ) -> tuple[Tensor, MetricSums]:
-    """Call an objective on the wanted tokens of each sample that has any.
+    """Call an objective on each sample that has any of the n tokens.
 
     Args:
         objective: A loss over whole samples.
-        outputs: [outputs, N], for all tokens.
-        request: Which of them are wanted, and their fields.
-        starts: [B + 1], each sample's first token, then N.
+        outputs: [outputs, n], sample after sample.
+        fields: [n, ...] each.
+        sample_starts: [samples + 1], each sample's first token, then n.
     """
-    wanted = np.flatnonzero(request.wanted)
-    counts = np.diff(wanted.searchsorted(starts))
+    counts = np.diff(sample_starts)
     sizes = counts[counts > 0].tolist()
-    outputs = outputs[:, upload(wanted, outputs.device)]
-    fields = request.select(wanted, outputs.device).fields
     field_parts = {name: values.split(sizes) for name, values in fields.items()}
 
     loss = outputs[:, :0].sum()  # a micro-batch of no samples needs a backward pass too
@@ -202,3 +181,35 @@ def sum_over_samples(
         loss = loss + terms.loss
         metrics.add(terms.metrics)
     return loss, metrics
+
+
+def _summed(losses: Tensor, outputs: Tensor) -> Tensor:
+    """The sum, tied to the outputs even if it ignores them: every rank needs a backward pass."""
+    return losses.sum() + outputs[:, :0].sum()
+
+
+def _with_loss(values: Tensor, own: OwnTargets, objective: Objective | None) -> Scores:
+    """Apply an objective to results that are differentiable."""
+    if objective is None:
+        return Scores(own.tokens, values)
+    if objective.whole_samples:
+        return _with_sample_loss(values, own, objective)
+    if len(own.chosen) == 0:
+        return Scores(own.tokens, values, values.sum())
+    fields = own.targets.request.select(own.chosen, values.device).fields
+    terms = checked_terms(objective, values, fields)
+    metrics = MetricSums()
+    metrics.add(terms.metrics)
+    return Scores(own.tokens, values, _summed(terms.loss, values), metrics)
+
+
+def _with_sample_loss(values: Tensor, own: OwnTargets, objective: Objective) -> Scores:
+    """Every context-parallel rank computes each whole loss, and differentiates its own tokens."""
+    targets = own.targets
+    groups = [] if own.cp_group is None else [own.cp_group]
+    outputs = spread(own.chosen, values, len(targets.tokens), *groups)
+    fields = {name: field.to(values.device) for name, field in targets.request.fields.items()}
+    loss, metrics = sum_over_samples(objective, outputs, fields, targets.sample_starts)
+    # Only the value is shared out, so that the ranks' losses add up as their gradients do.
+    others_share = 1 - 1 / groups[0].size() if groups else 0
+    return Scores(own.tokens, values, loss - others_share * loss.detach(), metrics)

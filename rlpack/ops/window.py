@@ -1,6 +1,6 @@
 """Attention over runs in which each query looks back only as far as a given position.
 
-Query row q sees key row k if the runs say so (k <= q < reach[k]) and k's position in its sample
+Query row q sees key row k if the runs say so (first[k] <= q < reach[k]) and k's position in its sample
 is at least earliest[q]. That covers sliding windows and chunked attention, over shared prefixes
 too, where the rows of one window need not be neighbours.
 
@@ -38,6 +38,7 @@ class Window:
     """Which keys each query sees. One serves every layer that has the same window."""
 
     blocks: list[Block]
+    first: Tensor
     reach: Tensor
     positions: Tensor
     earliest: Tensor
@@ -48,7 +49,7 @@ class Window:
 
         Args:
             runs: Of a batch that lies whole on this rank.
-            positions: [rows], each row's place in its sample.
+            positions: [keys], each key's place in its sample.
             earliest: [rows], the first position that each row sees. At most its own.
             device: Where the attention will run.
 
@@ -57,18 +58,19 @@ class Window:
         """
         block_rows = CPU_BLOCK_ROWS if device.type == "cpu" else GPU_BLOCK_ROWS
         blocks = []
-        for start in range(0, len(positions), block_rows):
-            queries = slice(start, min(start + block_rows, len(positions)))
-            keys = _keys_seen(queries, runs.reach, positions, earliest)
+        first, reach = runs.readers
+        for start in range(0, len(earliest), block_rows):
+            queries = slice(start, min(start + block_rows, len(earliest)))
+            keys = _keys_seen(queries, first, reach, positions, earliest)
             blocks.append(Block(queries, upload(keys, device)))
-        return cls(
-            blocks, upload(runs.reach, device), upload(positions, device), upload(earliest, device)
-        )
+        arrays = (first, reach, positions, earliest)
+        return cls(blocks, *(upload(array, device) for array in arrays))
 
     def mask(self, block: Block) -> Tensor:
         """[the block's queries, its keys]: True where a query sees a key."""
         rows = torch.arange(block.queries.start, block.queries.stop, device=block.keys.device)
-        in_sample = (block.keys <= rows[:, None]) & (rows[:, None] < self.reach[block.keys])
+        rows = rows[:, None]
+        in_sample = (self.first[block.keys] <= rows) & (rows < self.reach[block.keys])
         in_window = self.positions[block.keys] >= self.earliest[block.queries, None]
         return in_sample & in_window
 
@@ -97,8 +99,8 @@ def window_attention(
     return _WindowAttention.apply(query, key, value, window, scale, dropout)
 
 
-def _keys_seen(queries: slice, reach: Ints, positions: Ints, earliest: Ints) -> Ints:
-    keys = np.flatnonzero(reach[: queries.stop] > queries.start)
+def _keys_seen(queries: slice, first: Ints, reach: Ints, positions: Ints, earliest: Ints) -> Ints:
+    keys = np.flatnonzero((first < queries.stop) & (reach > queries.start))
     last_reader = np.minimum(reach[keys], queries.stop) - 1
     furthest_back = np.minimum.accumulate(earliest[queries])
     return keys[positions[keys] >= furthest_back[last_reader - queries.start]]

@@ -1,9 +1,10 @@
 """What a micro-batch costs, in units of one token's pass through the linear layers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rlpack.packing.arrays import Bools, Floats, Ints
+from rlpack.packing.pieces import Piece
 
 CALL_MULTIPLY_ADDS = 16e6
 """One more attention call takes about as long as this many multiply-adds."""
@@ -14,6 +15,14 @@ MERGE_MULTIPLY_ADDS = 64
 # caps keep sharing from looking too costly beside them.
 MAX_BRANCH = 16
 MAX_MERGE = 0.05
+
+CPU_ROWS = 4096
+"""A CPU is no faster with more in a micro-batch."""
+
+# Estimates for an H100, from its bandwidths and the kernels' published speeds. None is measured.
+GPU_LAUNCH = 512
+GPU_SHARED_ATTENTION = 0.4
+GPU_GATHER_FOR_A_RANK = 0.03
 
 DEFAULT_FFN_RATIO = 4
 EXPERT_COUNT_NAMES = ("num_moe_experts", "num_experts", "num_local_experts", "n_routed_experts")
@@ -33,12 +42,20 @@ class Cost:
         enough: The THD rows that keep the device busy. The planner goes past them only where that
             saves rows, since a larger micro-batch otherwise only takes memory. None fills every
             micro-batch to its budget.
+        launch: What a micro-batch costs whatever its size, such as adding to every gradient.
+        shared_attention: The share by which a micro-batch's attention slows down once anything in
+            it is shared, because it leaves the plain kernel.
+        gather: Under context parallelism, gathering one key of such a micro-batch, where plain
+            attention would pass it round a ring while it computes.
     """
 
     attention: float = 1 / 12288
     branch: float = 4.0
     merge: float = 0.01
     enough: int | None = None
+    launch: float = 32.0
+    shared_attention: float = 0.0
+    gather: float = 0.0
 
     @classmethod
     def of(cls, *, hidden: int, ffn: int, heads: int, kv_heads: int, head_dim: int) -> "Cost":
@@ -109,6 +126,36 @@ class Cost:
         # On average a token attends to half of its sequence.
         per_token = 1 + self.attention / 2 * lengths.astype(float)
         return per_token * lengths
+
+    def on_device(self, is_gpu: bool, cp: int = 1) -> "Cost":
+        """Add what depends on the device.
+
+        Args:
+            is_gpu: Whether the model runs on a GPU, and not a CPU.
+            cp: The number of context-parallel ranks.
+        """
+        if not is_gpu:
+            return replace(self, enough=CPU_ROWS)
+        gather = GPU_GATHER_FOR_A_RANK * cp if cp > 1 else 0.0
+        return replace(
+            self, launch=GPU_LAUNCH, shared_attention=GPU_SHARED_ATTENTION, gather=gather
+        )
+
+    @property
+    def taxes_sharing(self) -> bool:
+        """Whether sharing anything makes the rest of a micro-batch dearer."""
+        return self.shared_attention > 0 or self.gather > 0
+
+    def of_piece(self, piece: Piece, rows: int) -> float:
+        """Price the forward and backward pass of a micro-batch that pads to this many rows."""
+        ends = piece.starts + piece.lengths
+        own_work = self(ends) - self(ends - piece.own)
+        attention = float((own_work - piece.own).sum())
+        price = self.launch + rows + attention
+        if piece.common.any() or piece.starts.any():
+            keys = rows + int(piece.starts.max())
+            price += self.shared_attention * attention + self.gather * keys
+        return price
 
     def pays(self, prefix: Ints, lengths: Ints) -> Bools:
         """Decide which prefixes to share.

@@ -45,6 +45,7 @@ class IndexMap:
         stored: With shared prefixes, the tokens that own their row.
         reach: With shared prefixes, [T]: row k is a key for the rows from k up to, but not
             including, reach[k].
+        first_positions: [B]: where each sample's tokens begin, if its earlier ones lie elsewhere.
     """
 
     lengths: Ints
@@ -53,6 +54,7 @@ class IndexMap:
     cp: int = 1
     stored: Ints | None = None
     reach: Ints | None = None
+    first_positions: Ints | None = None
 
     @classmethod
     def thd(cls, lengths: Ints, spec: Spec) -> "IndexMap":
@@ -105,7 +107,9 @@ class IndexMap:
     @property
     def positions(self) -> Ints:
         """[N]: each token's place in its sample."""
-        return ranges(np.zeros_like(self.lengths), self.lengths)
+        if self.first_positions is None:
+            return ranges(np.zeros_like(self.lengths), self.lengths)
+        return ranges(self.first_positions, self.lengths)
 
     @cached_property
     def shards(self) -> Ints:

@@ -143,7 +143,7 @@ class PackingSettings:
     recipe: str | None = one_of(None, *RECIPES)
     """The alignment. It follows `model.fp8`, and is blockwise without it."""
     max_tokens: int | None = at_least(1, None)
-    """Padded rows of a micro-batch on a rank. Unset: 8,192, or what the longest sample needs."""
+    """Padded rows alive on a rank. Unset: 8,192, or what the longest sample needs."""
     share_prefix: bool = True
     """Compute shared prefixes once, where that pays."""
     buckets: list[int] = field(default_factory=list)

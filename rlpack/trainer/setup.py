@@ -13,7 +13,8 @@ from rlpack.data.rewards import Reward
 from rlpack.errors import SettingError
 from rlpack.models import hub
 from rlpack.models.family import experts_of
-from rlpack.packing.planner import plan
+from rlpack.packing.prefix import PrefixTree
+from rlpack.packing.schedule import schedule
 from rlpack.trainer import tiny
 from rlpack.trainer.config import rank_count
 from rlpack.trainer.objectives import load_objective
@@ -89,13 +90,12 @@ class Setup:
         if budget is None:
             return
         longest_prompt = max(len(prompt) for _, prompt in self.prompts.items)
-        longest = longest_prompt + self.config.rollout.max_new_tokens
+        longest = np.array([longest_prompt + self.config.rollout.max_new_tokens])
+        packing = self.options.packing(self.model_config)
         try:
-            plan([longest], self.options.packing(self.model_config).spec, budget)
+            schedule(PrefixTree.unshared(longest), packing, dp=1, training=True)
         except ValueError as error:
-            raise SettingError(
-                f"packing.max_tokens cannot hold the longest prompt and response: {error}"
-            ) from None
+            raise SettingError(f"packing.max_tokens is too small: {error}") from None
 
 
 def _examples(config: Config) -> tuple[list[Example], list[Example]]:

@@ -22,7 +22,10 @@ from rlpack.actor import parallel
 from rlpack.models import hub
 from rlpack.ops.objective import Objective
 from rlpack.ops.scoring import Scores
-from rlpack.packing.batch import Batch, Packing, Request, Work
+from rlpack.packing.batch import Batch, Work
+from rlpack.packing.pieces import Step
+from rlpack.packing.request import Request
+from rlpack.packing.schedule import Packing
 from rlpack.rl.episodes import Episodes
 from rlpack.rollout.engine import Engine, Job, Sample, Sampling, engine_class
 from rlpack.rollout.transport import SENDER, WeightChannel, Weights
@@ -55,8 +58,9 @@ class Share(NamedTuple):
     """One data-parallel rank's part of a mini-batch."""
 
     episodes: Episodes
-    micro_batches: list[list[int]]
-    """By the episodes' numbers within the share."""
+    steps: list[Step]
+    """They number the episodes as the share does."""
+    splits_responses: bool
 
 
 class Place(NamedTuple):
@@ -224,7 +228,8 @@ class TrainWorker(RolloutWorker):
         batch = Batch(episodes.tokens.astype(np.int64), episodes.lengths, model.packing)
         temperature = self.config.rollout.temperature
         request = Request(episodes.trained.numpy(), temperature, episodes.fields)
-        scores = model.run(Work(batch, share.micro_batches, request), objective, router_loss)
+        work = Work(batch, request, np.arange(len(episodes)), share.steps, share.splits_responses)
+        scores = model.run(work, objective, router_loss)
         if model.model.pg_collection.tp.rank() > 0:
             return None
         assert scores.loss is not None

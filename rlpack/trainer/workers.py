@@ -8,17 +8,15 @@ import tempfile
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import chain, pairwise
+from itertools import chain
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from rlpack.errors import SettingError
 from rlpack.ops.objective import MetricSums, Objective
 from rlpack.ops.scoring import Scores
-from rlpack.packing.arrays import boundaries
 from rlpack.packing.batch import Batch
 from rlpack.packing.planner import Plan
 from rlpack.rl.episodes import Episodes
@@ -178,7 +176,9 @@ class Workers:
         self, episodes: Episodes, method: Callable[[TrainWorker, Share], Scores | None]
     ) -> Tensor:
         bare = episodes.only_fields(())
-        outcome = self._deal(bare, lambda remote, share: remote.call(method, share), "scoring")
+        outcome = self._deal(
+            bare, lambda remote, share: remote.call(method, share), "scoring", training=False
+        )
         return outcome.outputs[0]
 
     def _deal(
@@ -186,16 +186,17 @@ class Workers:
         episodes: Episodes,
         start: Callable[[Remote[TrainWorker], Share], Call[Scores | None]],
         phase: str,
+        training: bool = True,
     ) -> Outcome:
         dp = 1 + max(place.dp_rank for place in self._places)
-        plan = Batch(episodes.tokens, episodes.lengths, self._places[0].packing).plan(dp)
+        batch = Batch(episodes.tokens, episodes.lengths, self._places[0].packing)
+        trained = episodes.trained.numpy()
+        made = batch.schedule(trained, dp, training)
+        splits_responses = batch.splits_responses(made, trained)
         shares = []
         token_numbers = []
-        for micro_batches in plan.ranks:
-            members = np.fromiter(chain.from_iterable(micro_batches), np.int64)
-            edges = boundaries(np.array([len(samples) for samples in micro_batches])).tolist()
-            renumbered = [list(range(first, end)) for first, end in pairwise(edges)]
-            shares.append(Share(episodes.select(members), renumbered))
+        for members, steps in zip(made.samples, made.steps, strict=True):
+            shares.append(Share(episodes.select(members), steps, splits_responses))
             token_numbers.append(episodes.token_numbers(members))
 
         calls = []
@@ -215,4 +216,4 @@ class Workers:
             outputs[:, token_numbers[place.dp_rank][scores.tokens]] = scores.values
             loss += float(scores.loss)
             metrics.join(scores.metrics)
-        return Outcome(outputs, loss, metrics.means(), plan)
+        return Outcome(outputs, loss, metrics.means(), made.summary)

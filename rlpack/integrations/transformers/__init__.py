@@ -2,5 +2,6 @@
 
 from rlpack.integrations.transformers.checking import check
 from rlpack.integrations.transformers.scoring import log_probs
+from rlpack.integrations.transformers.training import backward
 
-__all__ = ["check", "log_probs"]
+__all__ = ["backward", "check", "log_probs"]

@@ -33,6 +33,8 @@ class Accepted:
     cost: Cost
     noise: list[tuple[weakref.ref[nn.Module], str | None]]
     """The layers that may be random in training, and the attribute with the rate of each."""
+    reuses_layers: bool
+    """Whether one attention module runs several times in a pass, so that it names no one state."""
 
     def dropout(self, *, active_only: bool) -> Obstacle | None:
         """The first layer with a rate above 0. With `active_only`, it must be in training mode."""
@@ -109,7 +111,8 @@ def accept(model: nn.Module, lm: Any, spec: Spec, device: torch.device) -> Accep
         follow_masks(layer)
 
     noise = [(weakref.ref(layer), name) for layer, name in noise_settings(lm)]
-    accepted = Accepted(fingerprint, configs, _cost(lm), noise)
+    reuses_layers = len(set(probe.attention_layers)) < len(probe.attention_layers)
+    accepted = Accepted(fingerprint, configs, _cost(lm), noise, reuses_layers)
     dropout = accepted.dropout(active_only=False)
     if dropout is not None:
         logger.warning(

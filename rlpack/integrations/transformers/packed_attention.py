@@ -9,8 +9,10 @@ from torch.nn.functional import pad
 
 from rlpack.integrations.transformers.backend import Mask
 from rlpack.ops.attention import attention
+from rlpack.ops.handover import Handover
 from rlpack.ops.runs import Runs
 from rlpack.ops.window import Window, window_attention
+from rlpack.packing.ancestors import Ancestors
 from rlpack.packing.arrays import Ints
 from rlpack.packing.packed import Packed
 
@@ -18,10 +20,13 @@ from rlpack.packing.packed import Packed
 class PackedAttention:
     """Gives each layer the fast kernels, unless its window cuts a sample or it has dropout."""
 
-    def __init__(self, packed: Packed) -> None:
+    def __init__(
+        self, packed: Packed, handover: Handover = Handover(), ancestors: Ancestors | None = None
+    ) -> None:
         self.packed = packed
-        self.runs = Runs.of(packed.index)
-        self.longest = int(packed.index.lengths.max(initial=0))
+        self.handover = handover
+        self.runs = Runs.of(packed.index, ancestors=ancestors)
+        self.longest = int(packed.index.positions.max(initial=0)) + 1
         # Keyed by a mask's rule. The mask itself refers to this object, and a cycle would keep
         # device memory until the next garbage collection.
         self.windows: dict[tuple[Any, torch.device], Window] = {}
@@ -44,6 +49,8 @@ class PackedAttention:
         value_width = value.shape[-1]
         width = max(key.shape[-1], value_width)
         query, key, value = (_widened(x, width) for x in (query, key, value))
+        key = self.handover.pooled((module, "key"), key)
+        value = self.handover.pooled((module, "value"), value)
 
         if dropout or self._cuts_samples(mask):
             window = self._window(mask, query.device)
@@ -59,6 +66,8 @@ class PackedAttention:
         if (mask.sees, device) not in self.windows:
             positions = self.packed.position_ids[0].cpu().numpy()
             earliest = self._earliest(mask, positions)
+            if self.runs.ancestors is not None:
+                positions = np.concatenate([positions, self.runs.ancestors.positions])
             self.windows[mask.sees, device] = Window.of(self.runs, positions, earliest, device)
         return self.windows[mask.sees, device]
 

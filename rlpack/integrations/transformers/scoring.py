@@ -4,6 +4,7 @@ The model is called as a whole, once, so DDP and FSDP see an ordinary forward pa
 of that call its attention backend and its LM head are rlpack's.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,10 +16,12 @@ from rlpack.integrations.transformers.checking import accept, language_model
 from rlpack.integrations.transformers.packed_attention import PackedAttention
 from rlpack.ops.chunks import ChunkTable
 from rlpack.ops.head import Head, LogProbs
+from rlpack.ops.objective import Objective
 from rlpack.ops.patching import replaced
-from rlpack.ops.scoring import Scores, score_tokens, spread
-from rlpack.packing.batch import Request, check_ids
+from rlpack.ops.scoring import OwnTargets, Scores, score_tokens, spread
+from rlpack.packing.arrays import Bools, Ints
 from rlpack.packing.packed import preprocess_thd
+from rlpack.packing.request import Request, Targets, check_ids
 from rlpack.packing.spec import Spec
 
 
@@ -53,52 +56,87 @@ def log_probs(
         UnsupportedError: rlpack would get this model wrong. See `check`.
         InputError: An argument has the wrong shape or value.
     """
-    if spec.cp != 1:
-        raise InputError(f"a transformers model has no context parallelism, but cp is {spec.cp}")
-    lm = language_model(model)
-    accepted = accept(model, lm, spec, input_ids.device)
-    head = lm.get_output_embeddings()
-
-    share = share_prefix and accepted.dropout(active_only=True) is None
-    packed = preprocess_thd(
-        input_ids, attention_mask, spec, share_prefix=accepted.cost if share else False
-    )
+    scorer = Scorer(model, spec, chunks, input_ids.device)
+    cost = scorer.accepted.cost if share_prefix and scorer.can_share else False
+    packed = preprocess_thd(input_ids, attention_mask, spec, share_prefix=cost)
     request = Request.of(packed.ragged, response_mask, temperature)
-    token_ids = packed.token_ids.cpu().numpy()
-    check_ids(token_ids, lm.config.get_text_config(decoder=True).vocab_size)
-    # Some models read tokens that they cannot write.
-    check_ids(token_ids[request.wanted], head.out_features)
+    scorer.check_ids(packed.token_ids.cpu().numpy(), request.wanted)
 
-    has_own_forward = "forward" in vars(head)
-    scored: list[Scores] = []
-
-    @torch.compiler.disable  # a compiled model must not trace the NumPy in it
-    def score(hidden: Tensor) -> Tensor:
-        dtype = _head_dtype(lm, head.weight, has_own_forward)
-        scores = score_tokens(
-            hidden[0].to(dtype), head.weight.to(dtype), packed, request, Head(chunks=chunks)
-        )
-        scored.append(scores)
-        # Shaped as logits are. Not a view, on which FSDP warns that its hook may be lost.
-        return scores.values.reshape(1, -1, 1).clone()
-
-    with attending(accepted.configs, PackedAttention(packed)), replaced(head, "forward", score):
-        passed = model(
-            input_ids=packed.input_ids.long(),
-            position_ids=packed.position_ids,
-            # Without a mask, transformers would search the positions for samples by itself.
-            attention_mask=torch.ones_like(packed.input_ids, dtype=torch.bool),
-            use_cache=False,
-            return_dict=True,
-        ).logits
-
-    # A wrapper may have rounded its output, yet its hooks must see the gradient. So the values
-    # come straight from the head, and the gradient goes through the wrappers.
-    scores = scored[0]
-    passed = passed.reshape(scores.values.shape)
-    values = scores.values.detach() + (passed - passed.detach())
-    token_log_probs, entropy = spread(scores.tokens, values, len(request.wanted)).unbind()
+    own = OwnTargets.of(Targets.of(packed, request), packed)
+    scores = scorer.score(model, PackedAttention(packed), own)
+    token_log_probs, entropy = spread(scores.tokens, scores.values, len(request.wanted)).unbind()
     return LogProbs(packed.ragged.restore(token_log_probs), packed.ragged.restore(entropy))
+
+
+class Scorer:
+    """A model that rlpack has accepted, and how to call it on a micro-batch.
+
+    Raises:
+        UnsupportedError: rlpack would get this model wrong.
+        InputError: The spec asks for context parallelism.
+    """
+
+    def __init__(
+        self, model: nn.Module, spec: Spec, chunks: ChunkTable | None, device: torch.device
+    ) -> None:
+        if spec.cp != 1:
+            raise InputError(
+                f"a transformers model has no context parallelism, but cp is {spec.cp}"
+            )
+        self.lm = language_model(model)
+        self.accepted = accept(model, self.lm, spec, device)
+        self.can_share = self.accepted.dropout(active_only=True) is None
+        self._layer = self.lm.get_output_embeddings()
+        self._head = Head(chunks=chunks)
+
+    def check_ids(self, ids: Ints, wanted: Bools) -> None:
+        """Raise an `InputError` for a token that the model cannot read, or cannot predict."""
+        check_ids(ids, self.lm.config.get_text_config(decoder=True).vocab_size)
+        # Some models read tokens that they cannot write.
+        check_ids(ids[wanted], self._layer.out_features)
+
+    def score(
+        self,
+        model: nn.Module,
+        attention: PackedAttention,
+        own: OwnTargets,
+        objective: Objective | None = None,
+    ) -> Scores:
+        """Call the model, or a wrapper of it, once. With an objective only the loss has a graph."""
+        layer = self._layer
+        has_own_forward = "forward" in vars(layer)
+        scored: list[Scores] = []
+
+        @torch.compiler.disable  # a compiled model must not trace the NumPy in it
+        def head(hidden: Tensor) -> Tensor:
+            dtype = _head_dtype(self.lm, layer.weight, has_own_forward)
+            weight = layer.weight.to(dtype)
+            scores = score_tokens(hidden[0].to(dtype), weight, own, self._head, objective)
+            scored.append(scores)
+            result = scores.values if scores.loss is None else scores.loss
+            # Shaped as logits are. Not a view, on which FSDP warns that its hook may be lost.
+            return result.reshape(1, -1, 1).clone()
+
+        packed = attention.packed
+        with attending(self.accepted.configs, attention), replaced(layer, "forward", head):
+            passed = model(
+                input_ids=packed.input_ids.long(),
+                position_ids=packed.position_ids,
+                # Without a mask, transformers would search the positions for samples by itself.
+                attention_mask=torch.ones_like(packed.input_ids, dtype=torch.bool),
+                use_cache=False,
+                return_dict=True,
+            ).logits
+
+        # A wrapper may have rounded its output, yet its hooks must see the gradient. So the values
+        # come straight from the head, and the gradient goes through the wrappers.
+        scores = scored.pop()
+        only_gradient = passed - passed.detach()
+        if scores.loss is None:
+            values = scores.values.detach() + only_gradient.reshape(scores.values.shape)
+            return replace(scores, values=values)
+        loss = scores.loss.detach() + only_gradient.sum()
+        return replace(scores, values=scores.values.detach(), loss=loss)
 
 
 def _head_dtype(lm: Any, weight: Tensor, has_own_forward: bool) -> torch.dtype:
