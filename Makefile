@@ -60,5 +60,5 @@ test-gpu:
 	$(PYTHON) -m pytest tests/test_gpu.py $(ARGS)
 
 bench-gpu:
-	test -d .peers/verl || $(PYTHON) -m pip install --quiet --no-deps --target .peers verl==0.9.1
+	test -d .peers/verl || $(PYTHON) -m pip install --quiet --no-deps --target .peers verl==0.10.0 prefix-grouper==0.0.1.post1
 	$(PYTHON) -m benchmarks.gpu $(ARGS)

@@ -1,6 +1,7 @@
 """Timing, peak memory, and Markdown tables."""
 
 import gc
+import statistics
 import time
 
 import torch
@@ -12,8 +13,8 @@ def wait():
 
 
 def seconds(*calls, repeats=3, loops=1):
-    """Each call's best time. The calls take turns, so that a noisy moment hits them alike."""
-    best = [float("inf")] * len(calls)
+    """Each call's median time. The calls take turns, so that a noisy moment hits them alike."""
+    timings = [[] for _ in calls]
     for _ in range(repeats):
         for index, call in enumerate(calls):
             wait()
@@ -21,8 +22,8 @@ def seconds(*calls, repeats=3, loops=1):
             for _ in range(loops):
                 call()
             wait()
-            best[index] = min(best[index], (time.perf_counter() - start) / loops)
-    return best
+            timings[index].append((time.perf_counter() - start) / loops)
+    return [statistics.median(times) for times in timings]
 
 
 def peak_bytes(call):

@@ -59,8 +59,8 @@ def planner():
     )[1]
 
 
-def logits_processor():
-    """What verl's Megatron engine does with full logits, by default."""
+def logits_processor(entropy=True):
+    """What verl's Megatron engine does with full logits."""
     functions = vars(verl_file("utils/megatron/tensor_parallel.py"))
     names = {
         name: functions[name]
@@ -72,67 +72,73 @@ def logits_processor():
     settings = SimpleNamespace(
         engine_config=SimpleNamespace(entropy_from_logits_with_chunking=False)
     )
-    off = dict.fromkeys(
-        ["calculate_sum_pi_squared", "distillation_use_topk", "distillation_only"], False
-    )
-    unused = dict.fromkeys(["logits_processor_func", "batch", "data_format"])
     return partial(
-        engine._lm_head_logits_processor, settings, calculate_entropy=True, **off, **unused
+        engine._lm_head_logits_processor,
+        settings,
+        calculate_entropy=entropy,
+        calculate_sum_pi_squared=False,
+        distillation_use_topk=False,
+        distillation_only=False,
+        score_centering=False,
+        logits_processor_func=None,
+        batch=None,
+        data_format=None,
     )
 
 
 def forward():
-    """(Megatron model, jagged ids) -> log-probs and entropy, where entry t is for token t + 1."""
+    """(Megatron model, jagged ids, entropy) -> log-probs, where entry t is for token t + 1."""
     names = {
         name: value
         for name, value in vars(packer()).items()
         if not name.startswith("__") and name != "torch"
     }
-    engine = verl_file(
-        "models/mcore/model_forward.py", unwrap_model=unwrap, **names
-    ).gptmodel_forward_model_engine
-    processor = logits_processor()
+    module = verl_file("models/mcore/model_forward.py", unwrap_model=unwrap, **names)
+    processors = {entropy: logits_processor(entropy) for entropy in (False, True)}
 
-    def run(model, ids):
-        ones = torch.nested.nested_tensor_from_jagged(
-            torch.ones_like(ids.values(), dtype=torch.float), ids.offsets()
+    def run(model, ids, entropy):
+        ones = torch.ones_like(ids.values(), dtype=torch.float)
+        temperature = torch.nested.nested_tensor_from_jagged(ones, ids.offsets())
+        arguments = {"label": ids, "temperature": temperature}
+        outputs = module.gptmodel_forward_model_engine(
+            model, ids, {}, processors[entropy], arguments
         )
-        out = engine(model, ids, {}, processor, {"label": ids, "temperature": ones})
-        return out["log_probs"], out["entropy"]
+        return outputs["log_probs"]
 
     return run
 
 
 def fused_forward():
-    """The same, with verl's fused Triton head in place of full logits. It needs a GPU."""
-    device = SimpleNamespace(
+    """The same, with verl's fused head in place of full logits. It always computes entropy."""
+    head = _fused_head()
+    util = packer()
+
+    def run(model, ids, entropy):
+        gpt = unwrap(model)
+        packed, params, _ = util.preprocess_thd_engine(ids)
+        labels, *_ = util.preprocess_thd_engine(ids, need_roll=True)
+        with replaced(gpt, "post_process", False):
+            hidden = gpt(packed, None, None, packed_seq_params=params)
+        log_probs, _ = head(hidden[:, 0], gpt.shared_embedding_or_output_weight(), labels[0])
+        return util.postprocess_thd_engine(log_probs[None], params, ids, len(ids))
+
+    return run
+
+
+def _fused_head():
+    """verl's Triton kernel on a GPU. On a CPU its chunked head, the only one that runs there."""
+    if not torch.cuda.is_available():
+        return verl_file("utils/experimental/torch_functional.py").FusedLinearForPPO()
+
+    for name in "verl", "verl.utils", "verl.utils.kernel":
+        # Empty packages, so that only the kernels load.
+        sys.modules[name] = ModuleType(name)
+        sys.modules[name].__path__ = [str(FOLDER.joinpath(*name.split(".")))]
+    sys.modules["verl.utils.device"] = SimpleNamespace(
         get_device_capability=torch.cuda.get_device_capability,
         get_device_name=lambda: "cuda",
         get_torch_device=lambda: torch.cuda,
         is_cuda_available=True,
+        is_npu_available=False,
     )
-    for name in (
-        "verl",
-        "verl.utils",
-        "verl.utils.kernel",
-    ):  # empty packages, so that only the kernels load
-        sys.modules[name] = ModuleType(name)
-        sys.modules[name].__path__ = [str(FOLDER.joinpath(*name.split(".")))]
-    sys.modules["verl.utils.device"] = device
-    head, util = (
-        importlib.import_module("verl.utils.kernel.linear_cross_entropy").linear_cross_entropy,
-        packer(),
-    )
-
-    def run(model, ids):
-        gpt = unwrap(model)
-        packed, params, _ = util.preprocess_thd_engine(ids)
-        labels = util.preprocess_thd_engine(ids, need_roll=True)[0]
-        with replaced(gpt, "post_process", False):
-            hidden = gpt(packed, None, None, packed_seq_params=params)
-        outputs = head(
-            hidden[:, 0], gpt.shared_embedding_or_output_weight(), labels[0], 1.0, "none"
-        )
-        return [util.postprocess_thd_engine(x[None], params, ids, len(ids)) for x in outputs]
-
-    return run
+    return importlib.import_module("verl.utils.kernel.linear_cross_entropy").linear_cross_entropy

@@ -43,6 +43,7 @@ SECTIONS = {
     ],
     "Integrations": [
         "integrations.transformers.log_probs",
+        "integrations.transformers.backward",
         "integrations.transformers.check",
         "integrations.verl.enable",
         "integrations.verl.disable",
@@ -51,6 +52,10 @@ SECTIONS = {
 # Members that other packages of rlpack call, and users do not.
 INTERNAL = {
     "run",
+    "terms",
+    "of_piece",
+    "on_device",
+    "taxes_sharing",
     "fill_weights",
     "layouts",
     "check_parameters",

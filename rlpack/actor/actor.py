@@ -74,9 +74,9 @@ class Actor(PackedModel):
     ) -> Loss:
         """Add the gradient of a loss over the response tokens. This is the fast way to train.
 
-        No more rows are alive than the budget, and the head needs three matrix products. The gradient
-        is that of one call of `loss_fn` on all response tokens, in the batch's order. A function
-        that ties tokens together costs one more forward pass.
+        No more rows are alive than the budget, and the head needs three matrix products. The
+        gradient is that of one call of `loss_fn` on all response tokens, in the batch's order. A
+        function that ties tokens together costs one more forward pass.
 
         Args:
             input_ids: As for `log_probs`.

@@ -9,6 +9,7 @@ Clearing, clipping or replacing `.grad` works at any time. Behind it stands an f
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -32,6 +33,9 @@ class Gradients:
         self._sums: dict[nn.Parameter, Tensor] = {}
         self._is_partial = False
         self._is_summing = False
+        self._views: dict[nn.Parameter, weakref.ref[Tensor]] = {}
+        """The views of an optimizer's buffer that have been handed out as `.grad`."""
+        self._versions: dict[nn.Parameter, tuple[int, int]] = {}
 
     def total(self, parameter: nn.Parameter) -> Tensor:
         """A parameter's gradient in fp32; zeros if it has none."""
@@ -50,6 +54,23 @@ class Gradients:
         """Forget what stands behind `.grad`, once that has been cleared."""
         self._sums.clear()
         self._is_partial = False
+        for parameter in self._parameters:
+            if parameter.grad is None:
+                self._take_back_view(parameter)
+        self.note_versions()
+
+    def note_versions(self) -> None:
+        """Remember the gradients as rlpack leaves them."""
+        self._versions = self._current_versions()
+
+    def refuse_edits(self) -> None:
+        """For several ranks: raise a `CallOrderError` if the caller has changed a gradient."""
+        if not self._current_versions().items() <= self._versions.items():
+            raise CallOrderError(
+                ".grad was changed after the last backward pass, but on several ranks it is only "
+                "this rank's part of the gradient. Use the Optimizer's clip_grad and weight_decay, "
+                "and put any scale in the loss"
+            )
 
     def refuse_partial(self) -> None:
         """Raise a `CallOrderError` if the gradient holds part of a pass that failed."""
@@ -64,7 +85,7 @@ class Gradients:
         for parameter in self._parameters:
             if hasattr(parameter, "main_grad") and parameter.grad is not None:
                 self._widen(parameter)
-        self._sums.clear()
+        self.note_versions()
 
     @contextlib.contextmanager
     def summing(self) -> Iterator[None]:
@@ -92,19 +113,42 @@ class Gradients:
             for parameter in trained:
                 parameter.grad_dtype = torch.float32
             self._narrow_all()
+            self.note_versions()
 
     def sum_backward_of(self, outputs: Tensor) -> None:
         """Do as `summing` does, whenever the caller's own backward pass reaches `outputs`."""
 
         def begin(_: Tensor) -> None:
+            had_none = [parameter for parameter in self._parameters if parameter.grad is None]
             self._widen_all()
             # The engine calls this when the whole backward pass is over, as it does for DDP.
-            torch.autograd.Variable._execution_engine.queue_callback(self._narrow_all)
+            finish = functools.partial(end, had_none, self._current_versions())
+            torch.autograd.Variable._execution_engine.queue_callback(finish)
 
-        is_narrow = self._parameters[0].dtype != torch.float32
-        is_buffered = any(hasattr(parameter, "main_grad") for parameter in self._parameters)
-        if outputs.requires_grad and (is_narrow or is_buffered):
+        def end(had_none: list[nn.Parameter], before: dict[nn.Parameter, tuple[int, int]]) -> None:
+            after = self._current_versions()
+            for parameter in had_none:
+                if after.get(parameter) == before.get(parameter):  # as after `autograd.grad`
+                    parameter.grad = None
+            self._narrow_all()
+            self.note_versions()
+
+        if outputs.requires_grad:
             outputs.register_hook(begin)
+
+    def _current_versions(self) -> dict[nn.Parameter, tuple[int, int]]:
+        return {
+            parameter: (parameter.grad.data_ptr(), parameter.grad._version)
+            for parameter in self._parameters
+            if parameter.grad is not None
+        }
+
+    def _take_back_view(self, parameter: nn.Parameter) -> None:
+        """A caller who still holds an earlier `.grad` gets a copy, before the buffer is reused."""
+        reference = self._views.pop(parameter, None)
+        view = None if reference is None else reference()
+        if view is not None:
+            view.data = view.clone()
 
     def _any(self) -> bool:
         return any(parameter.grad is not None for parameter in self._parameters)
@@ -116,15 +160,20 @@ class Gradients:
         return trained
 
     def _widen(self, parameter: nn.Parameter) -> None:
+        gradient = parameter.grad
         buffer = getattr(parameter, "main_grad", None)
         if buffer is None:
-            buffer = self.total(parameter)
-        elif parameter.grad is None:
-            buffer.zero_()
-        elif parameter.grad.data_ptr() != buffer.data_ptr():
-            buffer.copy_(self.total(parameter))
+            _set_gradient(parameter, self.total(parameter), torch.float32)
+        elif gradient is None or gradient.data_ptr() != buffer.data_ptr():
+            self._take_back_view(parameter)
+            if gradient is None:
+                buffer.zero_()
+            else:
+                buffer.copy_(self.total(parameter))
+            view = buffer.detach()
+            self._views[parameter] = weakref.ref(view)
+            _set_gradient(parameter, view, torch.float32)
         self._sums.pop(parameter, None)
-        _set_gradient(parameter, buffer, torch.float32)
 
     def _narrow_all(self) -> None:
         for parameter in self._parameters:

@@ -50,7 +50,7 @@ def rows_to_compute(needed: Ints, rows: int, shards: int, fp8: str | None) -> In
 
 
 def allow_fewer_rows(gpt: Any) -> None:
-    """Let the model's last layer follow `Context.last_rows`."""
+    """Let the model's last layer follow `Extras.last_rows`."""
     layer = gpt.decoder.layers[-1]
     shards = gpt.pg_collection.tp if gpt.config.sequence_parallel else None
     residual = _Residual(layer.self_attn_bda, shards)
@@ -69,19 +69,21 @@ class _Residual:
 
     def enter_layer(self, layer: Any, args: Any, kwargs: dict[str, Any]) -> None:
         context = getattr(kwargs.get("packed_seq_params"), "rlpack", None)
-        self._rows = None if context is None else context.last_rows
+        self._rows = None if context is None else context.extras.last_rows
 
     def __call__(self, training: bool, fused: bool) -> Callable[..., Tensor]:
         add = self._stock(training, fused)
 
         def add_to_fewer_rows(output: Any, residual: Tensor, dropout: float) -> Tensor:
-            rows = self._rows
-            if rows is not None:
-                if self._shards is not None:
-                    rows = rows.reshape(self._shards.size(), -1)[self._shards.rank()] % len(
-                        residual
-                    )
-                residual = residual.index_select(0, upload(rows, residual.device))
-            return add(output, residual, dropout)
+            return add(output, self._select(residual), dropout)
 
         return add_to_fewer_rows
+
+    def _select(self, residual: Tensor) -> Tensor:
+        rows = self._rows
+        if rows is None:
+            return residual
+        if self._shards is not None:
+            by_shard = rows.reshape(self._shards.size(), -1)
+            rows = by_shard[self._shards.rank()] % len(residual)
+        return residual.index_select(0, upload(rows, residual.device))

@@ -3,6 +3,7 @@
 import math
 
 import torch
+import torch.distributed as dist
 from megatron.core.distributed import DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from torch import Tensor
@@ -91,7 +92,8 @@ class Optimizer:
 
         Raises:
             CallOrderError: The parameters are no longer the ones that this optimizer was made
-                for, or the gradient holds part of a backward pass that failed.
+                for, the gradient holds part of a backward pass that failed, or on several ranks
+                `.grad` was edited.
         """
         if lr is not None:
             _check_rates(lr=lr)
@@ -115,11 +117,12 @@ class Optimizer:
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clear the gradient, as the model's own `zero_grad` does."""
-        for buffers in self._buffers:
-            buffers.zero_grad_buffer()
         for owned in self.owned:
             owned.master.grad = None
         self.model.zero_grad(set_to_none)
+        for buffers in self._buffers:
+            buffers.zero_grad_buffer()
+        self.model.gradient_sums.note_versions()
 
     def gradients(self) -> dict[str, Tensor]:
         """A copy of the gradient so far, summed over ranks, under Hugging Face names.
@@ -133,6 +136,7 @@ class Optimizer:
         whole = self.model.gradients()
         for buffer, own_part in zip(buffers, own_parts, strict=True):
             buffer.copy_(own_part)
+        self.model.gradient_sums.note_versions()
         return whole
 
     def count_from(self, updates: int) -> None:
@@ -167,6 +171,8 @@ class Optimizer:
                     "to .data or a newer Optimizer: use one that was made afterwards"
                 )
         self.model.gradient_sums.refuse_partial()
+        if dist.get_world_size() > 1:
+            self.model.gradient_sums.refuse_edits()
         self.model.gradient_sums.collect()
 
     def _reduce(self, whole: bool) -> None:

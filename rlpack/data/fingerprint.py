@@ -32,16 +32,28 @@ def fingerprint(function: Callable[..., Any], loaded_from: Any = None) -> str:
     Returns:
         The digest, or `BUILT_IN` for a function of rlpack's.
     """
-    modules = [inspect.getmodule(layer) for layer in _layers(function)]
-    named = loaded_from or modules[0]
+    named = loaded_from or inspect.getmodule(next(_layers(function)))
     named_file = _source_file(getattr(named, "__file__", None))
     if named_file and named_file.is_relative_to(RLPACK_FOLDER):
         return BUILT_IN
 
+    # No paths: the same code may lie elsewhere on another machine.
+    outlines = _outlines(function, named).values()
+    parts = [getattr(function, "__qualname__", ""), *sorted(outlines)]
+    return hashlib.sha256("\n".join(parts).encode()).hexdigest()[:DIGEST_CHARACTERS]
+
+
+def users_files(function: Callable[..., Any], named_in: Any) -> set[Path]:
+    """The files that `fingerprint` digests."""
+    return set(_outlines(function, named_in))
+
+
+def _outlines(function: Callable[..., Any], named_in: Any) -> dict[Path, str]:
+    modules = [inspect.getmodule(layer) for layer in _layers(function)]
     pending = []
-    for module in [named, *modules]:
+    for module in [named_in, *modules]:
         file = _source_file(getattr(module, "__file__", None))
-        if module and file and (module is named or _is_users(file)):
+        if module and file and (module is named_in or _is_users(file)):
             pending.append((file, module.__package__ or ""))
 
     outlines = {}
@@ -57,10 +69,7 @@ def fingerprint(function: Callable[..., Any], loaded_from: Any = None) -> str:
         outlines[file] = _outline(tree)
         for name in _imported_names(tree, package):
             pending.extend(_users_modules(name))
-
-    # No paths: the same code may lie elsewhere on another machine.
-    parts = [getattr(function, "__qualname__", ""), *sorted(outlines.values())]
-    return hashlib.sha256("\n".join(parts).encode()).hexdigest()[:DIGEST_CHARACTERS]
+    return outlines
 
 
 def _layers(function: Any) -> Iterator[Any]:

@@ -42,7 +42,12 @@ class Evaluation(NamedTuple):
 
 def checked_terms(objective: Objective, outputs: Tensor, fields: Mapping[str, Tensor]) -> Terms:
     """Call an objective on [outputs, n] values, and refuse a loss of the wrong shape."""
-    terms = objective.evaluate(*outputs.unbind(), **fields)
+    # Copies, since a loss may change its arguments in place.
+    own_outputs = [output.clone() for output in outputs]
+    own_fields = {name: values.clone() for name, values in fields.items()}
+    terms = objective.terms(*own_outputs, **own_fields)
+    if not isinstance(terms, Terms):
+        raise InputError(f"evaluate must return rlpack.Terms, got {type(terms).__name__}")
     found = tuple(terms.loss.shape) if isinstance(terms.loss, Tensor) else terms.loss
     count = outputs.shape[1]
     if objective.whole_samples and found != ():
@@ -73,9 +78,7 @@ def evaluate_whole(
         InputError: The loss has the wrong shape, or trains a tensor of its own.
     """
     outputs = outputs.detach().clone().requires_grad_()
-    # Through a copy, since a loss may change its arguments in place.
-    own_fields = {name: values.clone() for name, values in fields.items()}
-    losses = checked_terms(objective, outputs, own_fields).loss
+    losses = checked_terms(objective, outputs, fields).loss
     _refuse_other_leaves(losses, outputs)
     return Evaluation(losses.detach(), slopes_of(losses.sum(), outputs))
 

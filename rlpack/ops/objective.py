@@ -62,6 +62,12 @@ class Objective(ABC):
         """The loss alone."""
         return self.evaluate(*outputs, **fields).loss
 
+    def terms(self, *outputs: Tensor, **fields: Any) -> Terms:
+        """What rlpack runs: `evaluate`, unless a subclass has put its loss in `__call__`."""
+        if type(self).__call__ is Objective.__call__:
+            return self.evaluate(*outputs, **fields)
+        return Terms(self(*outputs, **fields))
+
 
 class TokenObjective(Objective):
     """A loss in which each token has a term of its own, which no other token changes.

@@ -1,8 +1,8 @@
 """Attention over runs in which each query looks back only as far as a given position.
 
-Query row q sees key row k if the runs say so (first[k] <= q < reach[k]) and k's position in its sample
-is at least earliest[q]. That covers sliding windows and chunked attention, over shared prefixes
-too, where the rows of one window need not be neighbours.
+Query row q sees key row k if the runs say so, and k's position in its sample is at least
+earliest[q]. That covers sliding windows and chunked attention, over shared prefixes too, where the
+rows of one window need not be neighbours.
 
 Queries go through torch's attention a block at a time, each over just the keys that it sees. The
 backward pass computes each block again, so only one block's mask and scores exist at a time.

@@ -165,4 +165,4 @@ class OnPolicy(Objective):
 
     def evaluate(self, log_probs: Tensor, entropy: Tensor, **fields: Any) -> Terms:
         fields["old_log_probs"] = log_probs.detach()
-        return self.objective.evaluate(log_probs, entropy, **fields)
+        return self.objective.terms(log_probs, entropy, **fields)

@@ -5,11 +5,11 @@ import dataclasses
 import logging
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
-from rlpack.errors import RlpackError, RunFolderError
-from rlpack.models.saving import copy_companions
+from rlpack.errors import CheckpointError, RlpackError, RunFolderError
 from rlpack.trainer import format_1
 from rlpack.trainer.folder import RECORD, RunFolder
 from rlpack.trainer.identity import DESCRIPTION, WEIGHTS, Identity
@@ -60,25 +60,33 @@ def _identity_if_default(folder: RunFolder, setup: Setup, current: Identity) -> 
     """None for a folder that its user named, or that cannot be read."""
     try:
         record = folder.read_record()
+        from_format_1 = _format_1_identity(record)
+        if from_format_1 and format_1.is_default_folder(folder.path, from_format_1, setup.config):
+            stored = _stored_identity(folder, setup, current)
+            return dataclasses.replace(stored, layout=current.layout)
+        return _stored_identity(folder, setup, current) if record.get("is_default") else None
     except RlpackError as error:
         log.warning(f"passing over a folder: {error}")
         return None
-    if record["format"] == 1:
-        is_default = format_1.is_default_folder(folder.path, record["identity"], setup.config)
-    else:
-        is_default = record["is_default"]
-    return _stored_identity(folder, setup, current) if is_default else None
+
+
+def _format_1_identity(record: dict[str, Any]) -> dict[str, Any] | None:
+    """What a folder of that format was named after. Only this tells which command made it."""
+    return record.get("identity" if record["format"] == 1 else "format_1")
 
 
 def _stored_identity(folder: RunFolder, setup: Setup, current: Identity) -> Identity:
     record = folder.read_record()
-    if record["format"] == 1:
-        return format_1.upgrade(folder.path, record["identity"], setup, current)
-    return Identity.from_json(record["identity"])
+    try:
+        if record["format"] == 1:
+            return format_1.upgrade(folder.path, record["identity"], setup, current)
+        return Identity.from_json(record["identity"])
+    except (KeyError, TypeError, ValueError) as error:
+        raise CheckpointError(f"{folder.path / RECORD} is damaged: {error!r}") from error
 
 
 def _take_over(folder: RunFolder, setup: Setup, current: Identity) -> None:
-    is_default = setup.config.trainer.output_dir is None
+    origin: dict[str, Any] = {"is_default": setup.config.trainer.output_dir is None}
     if not (folder.path / RECORD).exists():
         folder.refuse_foreign_files()
     elif folder.has_progress():
@@ -86,20 +94,19 @@ def _take_over(folder: RunFolder, setup: Setup, current: Identity) -> None:
         _refuse_changes(folder, setup, current, earlier)
         folder.verify_model()
         if DESCRIPTION in current.changed_inputs(earlier):
-            copy_companions(setup.folder, folder.model)
+            folder.describe_model(setup.folder, setup.model_config)
         setup.set_clock(earlier.began)
-        current = dataclasses.replace(current, began=earlier.began)
         # The command that began the run must still find it, whatever layout it goes on with.
-        if _identity_if_default(folder, setup, current) is not None:
-            is_default = True
-            current = dataclasses.replace(current, layout=earlier.layout)
+        current = dataclasses.replace(current, began=earlier.began, layout=earlier.layout)
+        record = folder.read_record()
+        origin = {"is_default": record.get("is_default"), "format_1": _format_1_identity(record)}
 
     if not folder.steps():
         # First, so that a crash leaves no model/ without a record.
-        folder.write_record(current, is_default, with_model=False)
+        folder.write_record(current, origin, with_model=False)
         is_tiny = setup.config.model.name == TINY
         folder.keep_model(setup.folder, setup.model_config, with_weights=is_tiny)
-    folder.write_record(current, is_default, with_model=True)
+    folder.write_record(current, origin, with_model=True)
 
 
 def _refuse_changes(folder: RunFolder, setup: Setup, current: Identity, earlier: Identity) -> None:

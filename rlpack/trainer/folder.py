@@ -41,12 +41,12 @@ class RunFolder:
         """What run.json holds, in whichever format it has."""
         return _read_versioned(self.path / RECORD)
 
-    def write_record(self, identity: Identity, is_default: bool, with_model: bool) -> None:
-        """`is_default` says that the folder was not named, so that the command may look for it."""
+    def write_record(self, identity: Identity, origin: dict[str, Any], with_model: bool) -> None:
+        """`origin` says whether the folder was chosen by default, so that a command may find it."""
         files = sorted(self.model.iterdir()) if with_model else []
         record = {
             "format": FORMAT,
-            "is_default": is_default,
+            **origin,
             "identity": identity.to_json(),
             "model_files": {file.name: file_checksum(file) for file in files if file.is_file()},
         }
@@ -70,10 +70,15 @@ class RunFolder:
         if source == self.model:
             return
         shutil.rmtree(self.model, ignore_errors=True)
-        config.save_pretrained(self.model)
-        copy_companions(source, self.model)
+        self.model.mkdir()
         for file in hub.weight_files(source) if with_weights else []:
             shutil.copyfile(file, self.model / file.name)
+        self.describe_model(source, config)
+
+    def describe_model(self, source: Path, config: Any) -> None:
+        """Write the model's config and tokenizer."""
+        config.save_pretrained(self.model)
+        copy_companions(source, self.model)
         for file in self.model.iterdir():
             flush(file)
 

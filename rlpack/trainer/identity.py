@@ -150,8 +150,11 @@ def description_digest(folder: Path) -> str:
 
 
 def _path_source(path: str) -> str:
-    """Relative to the working directory, as outputs/ is, so that a project can be moved."""
-    return os.path.join(os.curdir, os.path.relpath(Path(path).expanduser().resolve()))
+    """Relative to the working directory, as outputs/ is, so that a project can be moved.
+
+    A link is not followed: one that points elsewhere now is the same input with other content.
+    """
+    return os.path.join(os.curdir, os.path.relpath(Path(path).expanduser()))
 
 
 def _model_inputs(setup: Setup) -> dict[str, Input]:

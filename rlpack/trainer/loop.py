@@ -159,12 +159,13 @@ class _Attempt:
             return
         if not self.workers.can_save or not self.workers.ranks_answer():
             return
+        log.warning(f"\nstep {failed.number} failed; saving step {self.finished} first")
         try:
             self._save()
         except RlpackError as error:
             log.warning(f"\nstep {self.finished} could not be saved: {error}")
             return
-        log.warning(f"\nsaved step {self.finished} in {self.folder.path}")
+        log.warning(f"saved step {self.finished} in {self.folder.path}")
         if failed.number > self.finished and failed.updates:
             log.warning(
                 f"it also holds the first {failed.updates} updates of step {failed.number}, "

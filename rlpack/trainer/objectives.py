@@ -2,8 +2,10 @@
 
 import logging
 import sys
+from pathlib import Path
+from types import ModuleType
 
-from rlpack.data.fingerprint import BUILT_IN, fingerprint
+from rlpack.data.fingerprint import BUILT_IN, fingerprint, users_files
 from rlpack.data.user_code import load_named
 from rlpack.errors import SettingError
 from rlpack.ops.objective import Objective
@@ -44,6 +46,8 @@ def load_objective(algorithm: AlgorithmSettings) -> tuple[Objective, str]:
     for name in objective.fields:
         if name not in available:
             raise SettingError(f"{setting} needs {name}, but a run has {', '.join(available)}")
+    if algorithm.kl_coef or algorithm.entropy_coef:
+        log.warning(f"{setting} replaces the loss, so kl_coef and entropy_coef have no effect")
     if algorithm.importance_sampling and "rollout_log_probs" not in objective.fields:
         log.warning(
             f"{setting} does not ask for rollout_log_probs, so nothing corrects for the "
@@ -57,5 +61,11 @@ def send_code_along(objective: Objective) -> None:
     from ray import cloudpickle
 
     module = sys.modules[type(objective).__module__]
-    if not module.__name__.startswith("rlpack."):
-        cloudpickle.register_pickle_by_value(module)
+    if module.__name__.startswith("rlpack."):
+        return
+    cloudpickle.register_pickle_by_value(module)
+    own_files = users_files(objective.evaluate, module)
+    for imported in list(sys.modules.values()):
+        file = vars(imported).get("__file__") if isinstance(imported, ModuleType) else None
+        if file and Path(file).resolve() in own_files:
+            cloudpickle.register_pickle_by_value(imported)

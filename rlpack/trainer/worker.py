@@ -162,8 +162,11 @@ class TrainWorker(RolloutWorker):
         """Write this rank's part of a checkpoint. It waits for no other rank."""
         from rlpack.actor.checkpoint.saving import save
 
-        for role, optimizer in self.optimizers.items():
-            save(folder / role, optimizer.model, optimizer)
+        # The default stream may be waiting in a collective for a rank that has failed.
+        own_stream = torch.cuda.Stream() if torch.cuda.is_available() else None
+        with torch.cuda.stream(own_stream):
+            for role, optimizer in self.optimizers.items():
+                save(folder / role, optimizer.model, optimizer)
 
     def copy_weights(self) -> int:
         """Hand the actor's weights to this worker's own engine, and return their bytes."""
@@ -204,6 +207,8 @@ class TrainWorker(RolloutWorker):
         norms = {}
         for role, optimizer in self.optimizers.items():
             norms[role] = optimizer.step(warmup * rates[role])
+        if torch.cuda.is_available():  # `save` reads the weights on another stream
+            torch.cuda.synchronize()
         return norms
 
     def _starting_weights(self) -> hub.StoredWeights:

@@ -86,7 +86,10 @@ def test_jagged_input_and_a_batch_with_nothing_to_predict(folders):
 
 def test_smollm2_matches_transformers(smol):
     tokenizer = AutoTokenizer.from_pretrained(smol)
-    prompt = "A baker sells 12 loaves each morning and 7 each afternoon. How many in a week? "
+    prompt = (
+        "A baker sells 12 loaves each morning and 7 each afternoon. "
+        "How many does she sell in a week? "
+    )
     texts = [
         prompt + "She sells 19 a day, so 133.",
         prompt + "12 + 7 = 19, times 7.",

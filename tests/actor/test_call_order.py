@@ -141,11 +141,23 @@ def test_torchs_clipping_and_a_callers_own_penalty_reach_the_step(folders):
     assert optimizer.step() == pytest.approx(len(norm) ** 0.5)
 
 
+def test_a_gradient_that_the_caller_keeps_is_not_overwritten(folders):
+    actor, optimizer = trainable(folders())
+    backward(actor)
+    kept = [parameter.grad for parameter in actor.parameters()]
+    optimizer.zero_grad()
+    actor.backward(*BATCH, lambda log_probs, entropy: 0 * log_probs)
+    for parameter, gradient in zip(actor.parameters(), kept, strict=True):
+        parameter.grad = parameter.grad + gradient
+    assert optimizer.step() == pytest.approx(after_one_step(folders())[0])
+
+
 def test_a_step_without_a_gradient_changes_nothing(folders):
     actor, optimizer = trainable(folders())
     backward(actor)
     optimizer.step()
     before = weights(actor)
+    torch.autograd.grad(actor.log_probs(*BATCH).log_probs.sum(), list(actor.parameters()))
     assert optimizer.step() == 0
     torch.testing.assert_close(weights(actor), before, rtol=0, atol=0)
 
@@ -158,7 +170,12 @@ def look_between_passes(folder, parallel):
     twice = optimizer.gradients()
     with pytest.raises(CallOrderError, match=r"use rlpack\.Optimizer"):
         torch.optim.SGD(actor.parameters(), lr=1).step()
-    return once, twice, optimizer.step()
+    norm = optimizer.step()
+    backward(actor)
+    torch.nn.utils.clip_grad_norm_(actor.parameters(), 1.0)
+    with pytest.raises(CallOrderError, match="only this rank's part"):
+        optimizer.step()
+    return once, twice, norm
 
 
 @pytest.mark.parametrize("axes", [{}, {"tp": 2}, {"pp": 2}], ids=str)

@@ -157,3 +157,17 @@ def test_a_token_of_weight_0_counts_for_nothing(folders, name, poison):
         out = actor.backward(*BATCH, objective, fields | {name: values})
         results.append((out.loss, actor.gradients()))
     torch.testing.assert_close(*results)
+
+
+def test_a_loss_may_work_in_place_and_a_subclass_may_have_its_own_call(folders):
+    class Tenfold(PolicyLoss):
+        def __call__(self, log_probs, entropy, **fields):
+            fields["advantages"] *= 10
+            return super().__call__(log_probs.add_(1), entropy, **fields)
+
+    gradients = []
+    for objective, scale in (Tenfold(), 1), (PolicyLoss(), 10):
+        actor = Actor.from_pretrained(folders())
+        actor.backward(*BATCH, objective, {"weights": 1.0, "advantages": scale * FIELDS["advantage"]})
+        gradients.append(actor.gradients())
+    ref.assert_same_gradients(*gradients)

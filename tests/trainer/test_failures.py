@@ -28,6 +28,7 @@ FAILING_OBJECTIVE = """
 import sys
 import torch
 import rlpack
+from beside import gain
 
 class Failing(rlpack.TokenObjective):
     fields = ("weights", "advantages")
@@ -37,7 +38,7 @@ class Failing(rlpack.TokenObjective):
             sys.calls = getattr(sys, "calls", 0) + 1
             if sys.calls == 3:
                 raise torch.OutOfMemoryError("tried to allocate 2 TiB")
-        return rlpack.Terms(-weights * advantages * log_probs)
+        return rlpack.Terms(-weights * gain(advantages, log_probs))
 """
 
 
@@ -59,12 +60,13 @@ def test_a_reward_that_raises_costs_no_finished_step(tmp_path, monkeypatch):
 
 def test_an_error_in_a_worker_is_reported_once_with_its_traceback_and_the_run_is_saved(tmp_path):
     (tmp_path / "mine.py").write_text(FAILING_OBJECTIVE)
+    (tmp_path / "beside.py").write_text("def gain(a, b): return a * b")
     settings = [*SMALL, "parallel.tp=2", f"algorithm.objective={tmp_path}/mine.py:Failing"]
     with Run(tmp_path / "run", *settings) as run:
         run.finish(code=1)
     log = run.log.read_text()
     assert log.count("OutOfMemoryError: tried to allocate") == 1 and "restarting" not in log
-    assert 'mine.py", line 13, in evaluate' in log
+    assert 'mine.py", line 14, in evaluate' in log
     assert saved_steps(run) == ["step_2"]
 
 

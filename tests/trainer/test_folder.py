@@ -122,6 +122,30 @@ def test_a_changed_input_stops_the_same_command_until_it_is_accepted(project, ed
     assert run_to(1).path == first
 
 
+def test_a_link_that_points_elsewhere_is_a_changed_input(project):
+    shutil.copytree("model", "earlier")
+    Path("latest").symlink_to("earlier")
+    run_to(1, "model.name=latest")
+    edit_weights()
+    Path("latest").unlink()
+    Path("latest").symlink_to("model")
+    with pytest.raises(RunFolderError, match="the model's weights"):
+        run_to(1, "model.name=latest")
+
+
+def test_an_accepted_config_is_the_one_that_the_run_goes_on_with(project):
+    run_to(1)
+    file = Path("model/config.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"rms_norm_eps": 0.1}))
+    folder = run_to(1, "trainer.accept_changes=true")
+    assert json.loads((folder.model / "config.json").read_text())["rms_norm_eps"] == 0.1
+
+
+def test_a_damaged_record_does_not_stop_other_runs(project, caplog):
+    (run_to(1).path / "run.json").write_text('{"format": 2, "is_default": true}')
+    assert run_to(1, "seed=5").steps() == [1] and "run.json is damaged" in caplog.text
+
+
 def test_a_dated_template_resumes_with_the_prompts_that_it_began_with(project, monkeypatch):
     Path("model/chat_template.jinja").write_text(DATED_TEMPLATE)
     seen = []
@@ -134,9 +158,14 @@ def test_a_dated_template_resumes_with_the_prompts_that_it_began_with(project, m
     assert seen[0] == seen[1] and seen[0][1][:2] == [1, 4]
 
 
-def test_a_default_folder_of_format_1_is_found_by_the_same_command(project):
+@pytest.mark.parametrize("went_on_otherwise", [False, True])
+def test_a_default_folder_of_format_1_is_found_by_the_same_command(project, went_on_otherwise):
     began = shutil.copytree(FORMAT_1 / "run", project / "outputs/model-ppo-212c885e")
-    for _ in range(2):  # the second time, its record has format 2
+    if went_on_otherwise:
+        otherwise = [f"trainer.output_dir={began}", "packing.layout=bshd"]
+        with claimed(*otherwise, file=FORMAT_1 / "settings.yaml") as (folder, _):
+            assert folder.path == began
+    for _ in range(2):
         with claimed("model.name=./model/", file=FORMAT_1 / "settings.yaml") as (folder, _):
             assert folder.path == began and folder.last_sound_step() == 2
     with claimed("packing.layout=bshd", file=FORMAT_1 / "settings.yaml") as (folder, _):
