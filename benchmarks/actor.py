@@ -88,6 +88,17 @@ def trial(actor, call):
     return elapsed, torch.cat([parameter.grad.flatten() for parameter in actor.parameters()])
 
 
+def warm_up(actor):
+    """verl compiles its entropy, once for a first shape and once for any."""
+    for seed in 0, 1:
+        made = workloads.make("gsm8k", 1, actor.config.vocab_size, seed)
+        for fused in False, True:
+            verl = Verl(actor, made.tensors(), fused)
+            verl.update()
+            verl.old_log_probs()
+        PrefixGrouped(actor, made).update()
+
+
 def compare(name, actor, made, repeats):
     """Print a workload's row, and return its speed-ups for the update and the step."""
     batch = made.tensors()
@@ -126,7 +137,8 @@ def main():
     columns = ["rlpack", "Update", "Step", "Limit", "Share of it"]
     peer_columns = ["verl, full logits", "verl, fused head", "prefix-grouper", "Gradient error"]
     for dtype in options.dtypes:
-        actor = random_actor(config, dtype=getattr(torch, dtype))
+        actor = random_actor(config, dtype=getattr(torch, dtype), max_tokens=8192)
+        warm_up(actor)
         header(dtype, *columns, *peer_columns)
         with whole_last_layer():
             ratios = [

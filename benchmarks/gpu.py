@@ -3,19 +3,22 @@
 import argparse
 import dataclasses
 import random
+from functools import partial
 
 import torch
 from transformers import AutoConfig
 
 from benchmarks import actor as bench
-from benchmarks import peers, workloads
+from benchmarks import workloads
+from benchmarks.baselines import PrefixGrouped, Verl
 from benchmarks.measure import header, row, seconds
 from rlpack import ChunkTable, preprocess_thd
 from rlpack.ops import gpu_attention
 from rlpack.ops.runs import Runs
 from rlpack.packing.spec import round_up
 
-GROUPS = {"gsm8k": 128, "few-shot": 48, "long-doc": 1, "long-cot": 1}
+GROUPS = {"gsm8k": 128, "few-shot": 48, "long-doc": 1, "long-cot": 1, "episodes": 2, "turns": 1}
+VERL_BUDGET = 16384
 SHAPE = dict(
     hidden_size=2048,
     intermediate_size=6144,
@@ -26,38 +29,41 @@ SHAPE = dict(
 
 
 def measure(call):
-    """Seconds and peak GiB of a second run, or None if it does not fit."""
+    """The median seconds and peak GiB of three more runs, or None if it does not fit."""
     try:
         call()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        return seconds(call, repeats=1)[0], (torch.cuda.max_memory_allocated() - before) / 2**30
+        return seconds(call)[0], (torch.cuda.max_memory_allocated() - before) / 2**30
     except torch.OutOfMemoryError:
         return None
 
 
-def workload_row(name, actors, batch, fused):
-    bf16, fp8 = actors
+def workload_row(name, actors, made):
+    budget = max(VERL_BUDGET, round_up(int(made.lengths.max()), 128))
     for actor in actors:
-        budget = max(16384, round_up(int(batch[1].sum(1).max()), 128))
-        actor.packing = dataclasses.replace(actor.packing, max_tokens=budget)
-    on_device = [x.cuda() for x in batch]
-    calls = [bench.Baseline(bf16, on_device), bench.Baseline(bf16, on_device, fused)]
-    results = [
-        measure(call)
-        for call in (*calls, *(lambda a=a: bench.update(a, batch) for a in (bf16, fp8)))
-    ]
-    ratios = [
-        f"{results[a][0] / results[b][0]:.2f}x" if results[a] and results[b] else ""
-        for a, b in ((0, 2), (1, 2), (2, 3))
-    ]
-    row(
-        name, *(f"{r[0]:.2f} s, {r[1]:.1f} GiB" if r else "out of memory" for r in results), *ratios
-    )
+        bench.set_budget(actor, budget)
+    bf16 = actors[0]
+    on_device = made.tensors("cuda")
+    verl = [measure(Verl(bf16, on_device, fused).update) for fused in (False, True)]
+    grouped = measure(PrefixGrouped(bf16, made).update)
+    ours = [measure(partial(bench.update, actor, made.tensors())) for actor in actors]
+
+    fastest_verl = min(filter(None, verl), default=None)
+    cells = [describe(result) for result in (*verl, grouped, *ours)]
+    row(name, *cells, ratio(fastest_verl, ours[0]), ratio(*ours))
+
+
+def describe(result):
+    return "{:.2f} s, {:.1f} GiB".format(*result) if result else "out of memory"
+
+
+def ratio(slower, faster):
+    return f"{slower[0] / faster[0]:.2f}x" if slower and faster else ""
 
 
 def tuning(actor, batch):
-    """What the defaults rest on: the head's chunk size, and the kernel for plain packing."""
+    """What the defaults rest on: the head's chunk size, and the attention kernels."""
     header("Choice", "Time")
     for size in 512, 1024, 2048, 4096:
         actor.options = dataclasses.replace(actor.options, head_chunks=ChunkTable([1], [size]))
@@ -65,16 +71,21 @@ def tuning(actor, batch):
             f"gsm8k, head chunks of {size}",
             "{:.3f} s, {:.1f} GiB".format(*measure(lambda: bench.update(actor, batch))),
         )
-    runs = Runs.of(preprocess_thd(torch.ones(4, 4000, dtype=torch.long)).index)
-    q, k, v = (
-        torch.randn(len(runs.reach), h, 128, device="cuda").bfloat16().requires_grad_()
-        for h in (16, 8, 8)
-    )
-    for kernel in gpu_attention.varlen, gpu_attention.flex:
-        (elapsed,) = seconds(
-            lambda kernel=kernel: kernel(q, k, v, runs, None).sum().backward(), loops=5
-        )
-        row(f"attention on 4 x 4,000, {kernel.__name__}", f"{elapsed * 1e3:.2f} ms")
+    for prefix in 0, 64, 3000:
+        ids = torch.randint(1000, (4, 4000))
+        ids[:, :prefix] = 0
+        packed = preprocess_thd(ids, share_prefix=prefix > 0)
+        runs = Runs.of(packed.index)
+        for kernel in gpu_attention.varlen, gpu_attention.flex:
+            elapsed = attention_seconds(kernel, runs)
+            row(f"4 x 4,000 that share {prefix}, {kernel.__name__}", f"{elapsed * 1e3:.2f} ms")
+
+
+def attention_seconds(kernel, runs):
+    like = dict(device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    operands = [torch.randn(len(runs.queries), heads, 128, **like) for heads in (16, 8, 8)]
+    (elapsed,) = seconds(lambda: kernel(*operands, runs, None).sum().backward(), loops=5)
+    return elapsed
 
 
 def main():
@@ -90,14 +101,9 @@ def main():
         "qwen3", num_hidden_layers=options.layers, tie_word_embeddings=True, **SHAPE
     )
     settings = dict(dtype=torch.bfloat16, recompute=True, backend=options.backend)
-    actors, fused = (
-        [bench.random_actor(config, fp8=fp8, **settings) for fp8 in (None, "blockwise")],
-        peers.fused_forward(),
-    )
+    actors = [bench.random_actor(config, fp8=fp8, **settings) for fp8 in (None, "blockwise")]
     batches = {
-        name: workloads.make(
-            name, count, config.vocab_size, options.seed, full_length=True
-        ).tensors()
+        name: workloads.make(name, count, config.vocab_size, options.seed, full_length=True)
         for name, count in GROUPS.items()
     }
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, seed {options.seed}")
@@ -105,15 +111,15 @@ def main():
         "",
         "verl",
         "verl, fused head",
+        "prefix-grouper",
         "rlpack bf16",
         "rlpack FP8",
-        "Over verl",
-        "Over fused",
+        "Over the faster verl",
         "FP8 over bf16",
     )
     for name in options.workloads:
-        workload_row(name, actors, batches[name], fused)
-    tuning(actors[0], batches["gsm8k"])
+        workload_row(name, actors, batches[name])
+    tuning(actors[0], batches["gsm8k"].tensors())
 
 
 if __name__ == "__main__":

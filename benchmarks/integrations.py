@@ -3,86 +3,76 @@
 import statistics
 
 import torch
+import torch.nn.functional as F
 from megatron.core.transformer.module import Float16Module
 from transformers import AutoModelForCausalLM
 
 from benchmarks import actor as bench
 from benchmarks import verl_engine
+from benchmarks.baselines import token_loss
 from benchmarks.measure import header, row, seconds
+from benchmarks.workloads import SIZES
 from rlpack.integrations import transformers, verl
 
+PADDED_SAMPLES = 8
 
-def through_verl(config, batch, dtype, options):
+
+def through_verl(config, made, budget, dtype, repeats):
     model = bench.random_actor(config, dtype=dtype).model
-    engine = verl_engine.engine(
-        Float16Module(model.config, model) if dtype == torch.bfloat16 else model
-    )
+    is_half = dtype == torch.bfloat16
+    engine = verl_engine.engine(Float16Module(model.config, model) if is_half else model)
+    batch = made.tensors()
 
     def run(switch, rows=slice(None)):
         switch()
-        verl_engine.run(engine, *(x[rows] for x in batch), options.max_tokens)
+        verl_engine.run(engine, *(x[rows] for x in batch), budget, calculate_entropy=False)
 
-    run(verl.disable, slice(2)), run(verl.enable, slice(2))
-    off, on = seconds(lambda: run(verl.disable), lambda: run(verl.enable), repeats=options.repeats)
+    for switch in verl.disable, verl.enable:
+        run(switch, slice(2))
+    off, on = seconds(lambda: run(verl.disable), lambda: run(verl.enable), repeats=repeats)
     return off / on
 
 
-def through_transformers(config, workload, dtype, options):
-    """TRL's layout: prompts padded left, responses right, and only response logits kept."""
+def through_transformers(config, made, budget, dtype, repeats):
+    """Beside padded micro-batches of like lengths, with logits for trained tokens alone."""
     model = AutoModelForCausalLM.from_config(config, dtype=dtype)
-    order = sorted(range(len(workload.samples)), key=lambda i: workload.samples[i][0].tobytes())
-    batches = []
-    for rows in torch.tensor(order).split(8):
-        prompts, responses = (
-            [torch.from_numpy(workload.samples[i][part]) for i in rows] for part in (0, 1)
-        )
-        pad = torch.nn.utils.rnn.pad_sequence
-        responses = pad(responses, True, -1)
-        ids = torch.cat([pad(prompts, True, -1, "left"), responses], 1)
-        batches.append(
-            (
-                ids.clamp(min=0),
-                ids >= 0,
-                responses.shape[1],
-                torch.tensor(workload.advantages)[rows, None],
-            )
-        )
+    batch = made.tensors()
+    by_length = batch.mask.sum(1).argsort()
 
     def padded():
-        for ids, mask, keep, advantage in batches:
-            every = (
-                model(ids, mask, use_cache=False, logits_to_keep=keep + 1)
-                .logits[:, :-1]
-                .float()
-                .log_softmax(-1)
-            )
-            scores = every.gather(2, ids[:, -keep:, None])[..., 0], -(every.exp() * every).sum(-1)
-            (bench.token_loss(*scores, advantage) * mask[:, -keep:]).sum().backward()
+        for rows in by_length.split(PADDED_SAMPLES):
+            width = int(batch.mask[rows].sum(1).max())
+            ids, _, trained, advantage = (x[rows, :width] for x in batch)
+            # Padding on the right needs no mask.
+            hidden = model.model(ids, use_cache=False).last_hidden_state
+            logits = model.lm_head(hidden[trained.roll(-1, 1)]).float()
+            log_probs = -F.cross_entropy(logits, ids[trained], reduction="none")
+            token_loss(log_probs, None, advantage[trained]).sum().backward()
 
     def packed():
-        for ids, mask, keep, advantage in batches:
-            response = mask & (torch.arange(ids.shape[1]) >= ids.shape[1] - keep)
-            bench.token_loss(
-                *transformers.log_probs(model, ids, mask, response), advantage
-            ).sum().backward()
+        fields = {"advantage": batch.advantage}
+        transformers.backward(model, *batch[:3], token_loss, fields, max_tokens=budget)
 
-    off, on = seconds(padded, packed, repeats=options.repeats)
+    transformers.check(model)
+    off, on = seconds(padded, packed, repeats=repeats)
     return off / on
+
+
+def main():
+    options = bench.arguments(__doc__).parse_args()
+    config = bench.smol_config(options.layers)
+    batches = {name: bench.workload(name, config, options) for name in options.workloads}
+    header(f"seed {options.seed}", *batches, "Geometric mean")
+    measures = {"verl's engine": through_verl, "transformers": through_transformers}
+    for dtype in options.dtypes:
+        for label, measure in measures.items():
+            ratios = [
+                measure(config, made, SIZES[name].budget, getattr(torch, dtype), options.repeats)
+                for name, made in batches.items()
+            ]
+            ratios.append(statistics.geometric_mean(ratios))
+            row(f"{label}, {dtype}", *(f"{ratio:.2f}x" for ratio in ratios))
 
 
 if __name__ == "__main__":
-    options = bench.arguments(__doc__).parse_args()
-    config = bench.smol_config(options.layers)
-    made = {name: bench.workload(name, config, options) for name in options.workloads}
-    header(f"seed {options.seed}", *made, "Geometric mean")
-    for name in options.dtypes:
-        dtype = getattr(torch, name)
-        for label, measure in {
-            "verl's engine": lambda w: through_verl(config, w.tensors(), dtype, options),  # noqa: B023
-            "transformers": lambda w: through_transformers(config, w, dtype, options),  # noqa: B023
-        }.items():
-            ratios = [measure(workload) for workload in made.values()]
-            row(
-                f"{label}, {name}",
-                *(f"{r:.2f}x" for r in (*ratios, statistics.geometric_mean(ratios))),
-            )
+    main()

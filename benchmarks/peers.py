@@ -130,7 +130,7 @@ def _fused_head():
     if not torch.cuda.is_available():
         return verl_file("utils/experimental/torch_functional.py").FusedLinearForPPO()
 
-    for name in "verl", "verl.utils", "verl.utils.kernel":
+    for name in "verl", "verl.plugin", "verl.utils", "verl.utils.kernel":
         # Empty packages, so that only the kernels load.
         sys.modules[name] = ModuleType(name)
         sys.modules[name].__path__ = [str(FOLDER.joinpath(*name.split(".")))]
@@ -139,6 +139,7 @@ def _fused_head():
         get_device_name=lambda: "cuda",
         get_torch_device=lambda: torch.cuda,
         is_cuda_available=True,
-        is_npu_available=False,
     )
+    platform = SimpleNamespace(nvtx_range=torch.cuda.nvtx.range)
+    sys.modules["verl.plugin.platform"] = SimpleNamespace(get_platform=lambda: platform)
     return importlib.import_module("verl.utils.kernel.linear_cross_entropy").linear_cross_entropy

@@ -22,23 +22,25 @@ def command(*words):
     )
 
 
+def rollout_line(sample):
+    prompt = sample.ids[~sample.trained].tolist()
+    response = sample.ids[sample.trained].tolist()
+    return json.dumps({"prompt_ids": prompt, "response_ids": response}) + "\n"
+
+
 def calls(scale, folder):
     made = workloads.make("gsm8k", 64 * scale, 1000, seed=scale)
-    ids, mask, response, advantage = made.tensors()
+    ids, mask, _, advantage = made.tensors()
     packed, weight = rlpack.preprocess_thd(ids, mask), torch.randn(1024 * scale, 2048)
     hidden, labels = torch.randn(256 * scale, 576), torch.randint(1024, (256 * scale,))
     head, quantized = torch.randn(49152, 576), rlpack.quant.quantize(weight, "nvfp4")
-    (file := folder / "rollouts.jsonl").write_text(
-        "".join(
-            json.dumps({"prompt_ids": p.tolist(), "response_ids": r.tolist()}) + "\n"
-            for p, r in made.samples
-        )
-    )
+    file = folder / "rollouts.jsonl"
+    file.write_text("".join(rollout_line(sample) for sample in made.samples))
     (prompts := folder / "prompts.jsonl").write_text(
         '{"question": "What is 2 + 2?", "answer": "4"}\n' * 10000 * scale
     )
     small, deep = (bench.random_actor(bench.smol_config(layers)) for layers in (1, scale))
-    few = [x[: 8 * scale] for x in (ids, mask, response, advantage)]
+    few = workloads.Tensors(*(x[: 8 * scale] for x in made.tensors()))
     critic, optimizer = rlpack.Critic(small.config), rlpack.Optimizer(deep, lr=0.0)
     critic.load_weights(
         {name: weight for bucket in small.export() for name, weight in bucket.items()}

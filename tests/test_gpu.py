@@ -13,7 +13,7 @@ from rlpack.ops.head import Head
 from rlpack.packing.cost import ALWAYS_SHARE
 from rlpack.packing.recipes import FP8_RECIPES, RECIPES
 from tests import reference as ref
-from tests.actor import test_fp8
+from tests.actor import test_fp8, test_pieces
 from tests.ops import test_attention, test_head, test_triton
 
 pytestmark = pytest.mark.gpu
@@ -112,10 +112,23 @@ def test_transformer_engine(folders, family, options, recipe):
     )
 
 
-def test_nothing_waits_for_the_device_from_packing_to_loss(folders):
-    actor = Actor.from_pretrained(folders(**test_fp8.WIDE), backend="torch", dtype=torch.bfloat16)
-    actor.backward(*ARGUMENTS)  # compiles
-    with torch.profiler.profile() as profile:
-        actor.backward(*ARGUMENTS)
-    waits = [event for event in profile.events() if event.name == "cudaStreamSynchronize"]
-    assert len(waits) <= 1  # the copy of the results to the host, where the batch lies
+@pytest.mark.parametrize("budget", [32, 64, 8192])
+def test_pieces_on_flash_attention(folders, budget):
+    options = dict(backend="torch", dtype=torch.bfloat16, recipe="none", max_tokens=budget)
+    actor = Actor.from_pretrained(folders(), **options)
+    batch = test_pieces.forest(1)
+    actor.backward(*test_pieces.arguments(batch))
+    ref.assert_same_gradients(actor.gradients(), ref.update(folders(), *batch)[2], tolerance=0.1)
+
+
+def test_no_micro_batch_waits_for_the_device(folders):
+    def waits(budget):
+        options = dict(backend="torch", dtype=torch.bfloat16, recipe="none", max_tokens=budget)
+        actor = Actor.from_pretrained(folders(**test_fp8.WIDE), **options)
+        actor.backward(*ARGUMENTS)  # compiles
+        with torch.profiler.profile() as profile:
+            actor.backward(*ARGUMENTS)
+        return sum(event.name == "cudaStreamSynchronize" for event in profile.events())
+
+    # What is left is once a call: checking the loss, and copying the results to the host.
+    assert waits(32) == waits(8192)

@@ -1,6 +1,8 @@
 """A picture of samples as they come, above the micro-batches as rlpack stores them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +12,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from rlpack.cli.rollouts import Sample
-from rlpack.packing.cost import Cost
-from rlpack.packing.index_map import IndexMap
-from rlpack.packing.planner import Plan
-from rlpack.packing.prefix import PrefixTree
+from rlpack.packing.pieces import Piece
+from rlpack.packing.schedule import Packing, Schedule
 from rlpack.packing.spec import Spec
 
 # The value of a pixel is its colour's place here.
@@ -28,21 +28,20 @@ ALL_GAPS = 20
 MAX_GAP = 3
 
 
-def draw(path: Path, samples: Sequence[Sample], shared: Plan, spec: Spec, cost: Cost) -> None:
+def draw(path: Path, samples: Sequence[Sample], shared: Schedule, spec: Spec) -> None:
     """Write the picture.
 
     Args:
         path: Where to. Its suffix names the format.
         samples: The mini-batch.
-        shared: Its plan with shared prefixes.
-        spec: The alignment that the plan was made with.
-        cost: The cost that the plan was made with.
+        shared: Its schedule with shared prefixes.
+        spec: The alignment that the schedule was made with.
     """
-    in_order_of_running = [batch for turn in zip(*shared.ranks, strict=True) for batch in turn]
-    batches = [[samples[i] for i in batch] for batch in in_order_of_running[:MAX_MICRO_BATCHES]]
-    first_samples = batches[0][:MAX_SAMPLES] or samples[:1]
+    in_order_of_running = _pieces(shared)
+    batches = in_order_of_running[:MAX_MICRO_BATCHES]
+    first_samples = [samples[i] for i in batches[0].samples[:MAX_SAMPLES]] or samples[:1]
     padded = _stack([_kinds(sample) for sample in first_samples], fill=PADDING)
-    packed = _stack([_stored_kinds(batch, spec, cost) for batch in batches], fill=np.nan)
+    packed = _stack([_stored_kinds(batch, samples, spec) for batch in batches], fill=np.nan)
 
     figure = Figure(figsize=FIGURE_INCHES, layout="constrained")
     top, bottom = figure.subplots(2)
@@ -54,19 +53,28 @@ def draw(path: Path, samples: Sequence[Sample], shared: Plan, spec: Spec, cost: 
     figure.savefig(path, dpi=DOTS_PER_INCH)
 
 
+def _pieces(made: Schedule) -> list[Piece]:
+    """Each rank's first piece, then each one's second and so on, with the batch's numbering."""
+    turns: list[tuple[int, Piece]] = []
+    for numbers, steps in zip(made.samples, made.steps, strict=True):
+        pieces = [step.piece for step in steps if not step.action.resumes]
+        turns += enumerate(replace(piece, samples=numbers[piece.samples]) for piece in pieces)
+    return [piece for _, piece in sorted(turns, key=itemgetter(0))]
+
+
 def _kinds(sample: Sample) -> np.ndarray:
     return np.where(sample.trained, RESPONSE, PROMPT)
 
 
-def _stored_kinds(batch: Sequence[Sample], spec: Spec, cost: Cost) -> np.ndarray:
+def _stored_kinds(piece: Piece, samples: Sequence[Sample], spec: Spec) -> np.ndarray:
     """Return the kind of each row of a packed micro-batch, which may be a dummy with no samples."""
-    nothing = np.zeros(0, np.int64)
-    tokens = np.concatenate([nothing, *(sample.tokens for sample in batch)])
-    lengths = np.array([len(sample.tokens) for sample in batch], np.int64)
-    index = IndexMap.shared(PrefixTree.of(tokens, lengths, cost), spec)
+    index = Packing(spec=spec).index_map(piece)
+    token_kinds = [np.zeros(0, np.int64)]
+    for sample, start, length in zip(piece.samples, piece.starts, piece.lengths, strict=True):
+        token_kinds.append(_kinds(samples[sample])[start : start + length])
 
     kinds = np.full(index.total, PADDING)
-    kinds[index.rows] = np.concatenate([nothing, *map(_kinds, batch)])
+    kinds[index.rows] = np.concatenate(token_kinds)
     tokens_in_row = np.bincount(index.rows, minlength=index.total)
     return np.where(tokens_in_row > 1, SHARED, kinds)
 

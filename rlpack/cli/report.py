@@ -59,7 +59,7 @@ def inspect(
 
     savings = count_savings(samples, shape, spec, max_tokens, dp)
     picture = picture or Path(f"{rollouts.stem}-packing.png")
-    draw(picture, samples, savings.shared, spec, shape.cost)
+    draw(picture, samples, savings.shared, spec)
 
     lines = [*_report(samples, savings), f"Picture: {picture}"]
     if not model:
@@ -98,7 +98,7 @@ def _report(samples: Sequence[Sample], savings: Savings) -> list[str]:
         f"{'':8}{'rows':>14}{'padding':>10}{'micro-batches':>15}{'slowest rank':>14}",
         f"{'padded':8}{padded_rows:14,}{1 - lengths.sum() / padded_rows:10.1%}",
         _table_line("packed", savings.packed),
-        _table_line("shared", savings.shared),
+        _table_line("shared", savings.shared.summary),
         "",
         f"Expected speed-up over packing with full logits: {savings.speed_up:.1f}x, "
         "counting operations only",

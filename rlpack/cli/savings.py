@@ -10,9 +10,9 @@ from rlpack.cli.rollouts import Sample
 from rlpack.models.family import head_dim
 from rlpack.models.hub import read_config
 from rlpack.packing.cost import Cost
-from rlpack.packing.planner import Plan, plan
+from rlpack.packing.planner import Plan
 from rlpack.packing.prefix import PrefixTree
-from rlpack.packing.schedule import Packing
+from rlpack.packing.schedule import Packing, Schedule, schedule
 from rlpack.packing.spec import Spec
 
 DEFAULT_HEAD_SHARE = 0.18  # of a token's linear work, in Qwen3-1.7B
@@ -54,14 +54,14 @@ class Savings:
     """
 
     packed: Plan
-    shared: Plan
+    shared: Schedule
     speed_up: float
 
 
 def count_savings(
     samples: Sequence[Sample], shape: ModelShape, spec: Spec, max_tokens: int | None, dp: int
 ) -> Savings:
-    """Plan the samples both ways.
+    """Schedule the samples both ways, as the actor would on a GPU.
 
     Args:
         samples: One mini-batch.
@@ -74,11 +74,11 @@ def count_savings(
     lengths = np.array([len(sample.tokens) for sample in samples])
     trained_count = sum(int(sample.trained.sum()) for sample in samples)
 
-    budget = Packing(spec=spec, max_tokens=max_tokens).budget(lengths)
-    tree = PrefixTree.of(tokens, lengths, shape.cost)
-    packed = plan(lengths, spec, budget, dp, cost=shape.cost)
-    shared = plan(tree, spec, budget, dp, cost=shape.cost)
+    cost = shape.cost.on_device(is_gpu=True, cp=spec.cp)
+    packing = Packing(spec=spec, max_tokens=max_tokens, cost=cost)
+    packed = schedule(PrefixTree.unshared(lengths), packing, dp, training=True).summary
+    shared = schedule(PrefixTree.of(tokens, lengths, cost), packing, dp, training=True)
 
     packed_work = sum(packed.costs) + shape.head * len(tokens)
-    shared_work = sum(shared.costs) + shape.head * trained_count
+    shared_work = sum(shared.summary.costs) + shape.head * trained_count
     return Savings(packed, shared, packed_work / shared_work)

@@ -9,9 +9,8 @@ import torch
 
 from rlpack.packing.ancestors import Ancestors
 from rlpack.packing.arrays import Bools, Ints, boundaries, ranges, upload
-from rlpack.packing.index_map import IndexMap
 from rlpack.packing.packed import Packed
-from rlpack.packing.pieces import Piece, Step
+from rlpack.packing.pieces import Step
 from rlpack.packing.prefix import PrefixTree
 from rlpack.packing.ragged import Ragged
 from rlpack.packing.request import Request, Targets
@@ -121,7 +120,7 @@ class Work:
         piece = step.piece
         batch = self.batch
         inputs = ranges(batch.starts[self.samples[piece.samples]] + piece.starts, piece.lengths)
-        index = _index_map(piece, batch.packing)
+        index = batch.packing.index_map(piece)
         ids = upload(batch.ids[inputs], device)
         packed = Packed(ids, Ragged(piece.lengths), index, batch.packing.layout, cp_rank)
 
@@ -139,10 +138,3 @@ class Work:
         )
         above = [(held.step.piece, held.packed.index) for held in waiting]
         return MicroBatch(step, packed, targets, Ancestors.of(piece, index, above))
-
-
-def _index_map(piece: Piece, packing: Packing) -> IndexMap:
-    if packing.layout == "bshd":
-        return IndexMap.bshd(piece.lengths, packing.spec)
-    tree = PrefixTree(piece.lengths, np.arange(len(piece.lengths)), piece.common)
-    return replace(IndexMap.shared(tree, packing.spec), first_positions=piece.starts)

@@ -157,6 +157,11 @@ class Cost:
             price += self.shared_attention * attention + self.gather * keys
         return price
 
+    def gains(self, piece: Piece) -> bool:
+        """Whether these samples together cost no more with their sharing than without it."""
+        shared = self.of_piece(piece, int(piece.own.sum()))
+        return shared <= self.of_piece(piece.unshared(), int(piece.lengths.sum()))
+
     def pays(self, prefix: Ints, lengths: Ints) -> Bools:
         """Decide which prefixes to share.
 

@@ -39,6 +39,11 @@ class Piece:
         return cls(nothing, nothing, nothing, nothing)
 
     @classmethod
+    def whole(cls, lengths: Ints, order: Ints, common: Ints) -> "Piece":
+        """All of a `PrefixTree` with these fields."""
+        return cls(order, np.zeros_like(lengths), lengths[order], common)
+
+    @classmethod
     def joined(cls, pieces: list["Piece"]) -> "Piece":
         """Whole trees of several pieces, as one."""
         samples = np.concatenate([piece.samples for piece in pieces])

@@ -5,13 +5,14 @@ whole samples that repeat their prefixes, pieces that are kept, pieces that are 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 
 import numpy as np
 
 from rlpack.packing.arrays import Ints
 from rlpack.packing.cost import Cost
+from rlpack.packing.index_map import IndexMap
 from rlpack.packing.pieces import Action, Piece, Step
 from rlpack.packing.planner import Plan, plan
 from rlpack.packing.planning.trunks import cut_into_steps
@@ -67,6 +68,13 @@ class Packing:
         count = max(len(piece.samples), 1)
         return count * self.spec.width(int(piece.lengths.max(initial=0)), count)
 
+    def index_map(self, piece: Piece) -> IndexMap:
+        """Where a piece's tokens lie among those rows."""
+        if self.layout == "bshd":
+            return IndexMap.bshd(piece.lengths, self.spec)
+        tree = PrefixTree(piece.lengths, np.arange(len(piece.lengths)), piece.common)
+        return replace(IndexMap.shared(tree, self.spec), first_positions=piece.starts)
+
     def price(self, steps: Sequence[Step]) -> float:
         """What these steps cost, in the units of `Cost`."""
         total = 0.0
@@ -109,8 +117,7 @@ def schedule(tree: PrefixTree, packing: Packing, dp: int, training: bool) -> Sch
     dealt = plan(tree, spec, whole_budget, dp, packing.layout, cost=packing.cost)
 
     place_of_sample = tree.order.argsort()
-    starts = np.zeros_like(tree.lengths)
-    everything = Piece(tree.order, starts, tree.lengths[tree.order], tree.common)
+    everything = Piece.whole(tree.lengths, tree.order, tree.common)
     samples = []
     steps = []
     for micro_batches in dealt.ranks:

@@ -168,6 +168,8 @@ def test_a_loss_may_work_in_place_and_a_subclass_may_have_its_own_call(folders):
     gradients = []
     for objective, scale in (Tenfold(), 1), (PolicyLoss(), 10):
         actor = Actor.from_pretrained(folders())
-        actor.backward(*BATCH, objective, {"weights": 1.0, "advantages": scale * FIELDS["advantage"]})
+        actor.backward(
+            *BATCH, objective, {"weights": 1.0, "advantages": scale * FIELDS["advantage"]}
+        )
         gradients.append(actor.gradients())
     ref.assert_same_gradients(*gradients)

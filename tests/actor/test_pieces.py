@@ -17,11 +17,12 @@ from tests.actor.test_parallel import LAYOUTS, trainable
 
 
 def forest(seed):
-    """A deep tree beside a prompt with many responses, so that pieces are kept and held."""
+    """A prompt with many responses, which is kept. Odd seeds add a deep tree, which is held."""
     rng = random.Random(seed)
     prompt = [rng.randrange(ref.VOCAB) for _ in range(rng.randint(20, 45))]
-    responses = [[rng.randrange(ref.VOCAB) for _ in range(rng.randint(1, 16))] for _ in range(8)]
-    samples = ref.random_tree(seed, count=8) + [prompt + response for response in responses]
+    responses = [[rng.randrange(ref.VOCAB) for _ in range(rng.randint(1, 16))] for _ in range(14)]
+    samples = [prompt + response for response in responses]
+    samples += ref.random_tree(seed, count=8) if seed % 2 else []
     return ref.batch(samples, seed)
 
 
@@ -65,13 +66,18 @@ def test_those_batches_take_every_kind_of_step(folders, monkeypatch):
         return run(self, work)
 
     monkeypatch.setattr(Pass, "run", recording)
-    for budget in 32, 64, 96:
+    for seed, budget, _ in PARALLEL_CASES:
         actor, _ = trainable(Actor, folders(), Parallel(), recipe="none", max_tokens=budget)
-        actor.backward(*arguments(forest(1)))
+        actor.backward(*arguments(forest(seed)))
     assert actions == set(Action)
 
 
-PARALLEL_CASES = [(0, 32, False), (1, 64, True), (2, 48, False)]  # seed, budget, recompute
+PARALLEL_CASES = [
+    (1, 32, False),
+    (2, 64, True),
+    (3, 64, True),
+    (4, 64, False),
+]  # seed, budget, recompute
 
 
 def value_loss(values, target):
@@ -117,9 +123,10 @@ def test_under_each_parallel_axis(folders, name):
     ref.assert_same_gradients(gradients, expected)
 
 
-def test_the_router_loss_counts_a_held_row_once(folders):
+@pytest.mark.parametrize("seed", [1, 2])
+def test_the_router_loss_counts_a_waiting_row_once(folders, seed):
     folder = folders("qwen3_moe")
-    batch = forest(1)
+    batch = forest(seed)
     _, _, expected = ref.update(folder, *batch)
     _, of_router = ref.router_loss(folder, *batch[:2])
     expected = {name: expected[name] + 30 * of_router[name] for name in expected}
@@ -142,7 +149,9 @@ def test_a_loss_over_whole_samples_that_pieces_split(folders):
     ids, mask, response = batch = forest(2)
     model = AutoModelForCausalLM.from_pretrained(folders())
     log_probs = ref.log_probs(model, *batch)[0]
-    sum(sample_loss(row[keep > 0]) for row, keep in zip(log_probs, response, strict=True)).backward()
+    sum(
+        sample_loss(row[keep > 0]) for row, keep in zip(log_probs, response, strict=True)
+    ).backward()
 
     actor, optimizer = trainable(Actor, folders(), Parallel(), recipe="none", max_tokens=32)
     actor.backward(ids, mask, response, MeanRatio())

@@ -7,12 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from rlpack import Spec, preprocess_thd
+from rlpack import Actor, Parallel, Spec, preprocess_thd
 from rlpack.ops import gpu_attention
 from rlpack.ops.attention import attention as cpu_attention
 from rlpack.ops.fp8_blocks import quantize_blocks
 from rlpack.ops.fp8_linear import scaled_mm_arguments
 from rlpack.ops.runs import Runs
+from tests.actor import test_pieces
+from tests.actor.test_parallel import trainable
 
 LENGTHS = [5, 9, 1]
 
@@ -43,13 +45,17 @@ def varlen_without_grouped_heads(
 ):
     """What torch 2.11's `varlen_attn` takes and computes."""
     assert cu_seq_q.dtype == cu_seq_k.dtype == torch.int32
-    lengths = cu_seq_q.diff().tolist()
-    assert max_q == max_k == max(lengths)
-    sequences = [x.transpose(0, 1).split(lengths, 1) for x in (query, key, value)]
-    outs = [
-        F.scaled_dot_product_attention(*sequence, is_causal=window_size == (-1, 0), scale=scale)
-        for sequence in zip(*sequences, strict=True)
-    ]
+    assert window_size == (-1, 0)
+    query_counts = cu_seq_q.diff().tolist()
+    key_counts = cu_seq_k.diff().tolist()
+    assert (max_q, max_k) == (max(query_counts), max(key_counts))
+    queries = query.transpose(0, 1).split(query_counts, 1)
+    keys, values = (x.transpose(0, 1).split(key_counts, 1) for x in (key, value))
+    outs = []
+    for q, k, v in zip(queries, keys, values, strict=True):
+        # Flash attention aligns the last query with the last key.
+        mask = torch.ones(q.shape[1], k.shape[1]).tril(k.shape[1] - q.shape[1]).bool()
+        outs.append(F.scaled_dot_product_attention(q, k, v, mask, scale=scale))
     return torch.cat(outs, 1).transpose(0, 1)
 
 
@@ -62,6 +68,43 @@ def test_the_oldest_torch_gets_a_key_head_for_each_query_head():
     ):
         actual = gpu_attention.varlen(*inputs, plain_runs(), 0.2)
     torch.testing.assert_close(actual, cpu_attention(*inputs, plain_runs(), 0.2))
+
+
+@pytest.mark.parametrize("budget", [32, 64, 8192])
+def test_shared_rows_and_pieces_stay_on_flash_attention(folders, budget):
+    actor, optimizer = trainable(Actor, folders(), Parallel(), recipe="none", max_tokens=budget)
+    batch = test_pieces.forest(1)
+    with (
+        mock.patch.object(torch, "__version__", type(torch.__version__)("2.11.0+cu130")),
+        mock.patch.object(gpu_attention, "varlen_attn", varlen_without_grouped_heads),
+        mock.patch.object(gpu_attention, "MOST_KEY_COPIES", 100),
+        mock.patch("rlpack.actor.attention.attention", gpu_attention.varlen),
+    ):
+        out = actor.backward(*test_pieces.arguments(batch))
+    test_pieces.assert_is_the_update(out, optimizer.gradients(), folders(), batch)
+
+
+def masked_attention(query, key, value, runs, scale):
+    """What flex_attention computes from the block mask: whole tiles, and masked ones by element."""
+    mask = gpu_attention.block_mask(runs, query.device)
+    seen = mask.mask_mod(0, 0, torch.arange(len(query))[:, None], torch.arange(len(key)))
+    tiles = mask.to_dense()[0, 0].bool()
+    for dim in 0, 1:
+        tiles = tiles.repeat_interleave(gpu_attention.TILE, dim)
+    seen = seen & tiles[: len(query), : len(key)]
+    heads = (x.transpose(0, 1) for x in (query, key, value))
+    return F.scaled_dot_product_attention(*heads, seen, scale=scale, enable_gqa=True).transpose(
+        0, 1
+    )
+
+
+@pytest.mark.parametrize("budget", [32, 64])
+def test_the_block_mask_of_pieces(folders, budget):
+    actor, optimizer = trainable(Actor, folders(), Parallel(), recipe="none", max_tokens=budget)
+    batch = test_pieces.forest(1)
+    with mock.patch("rlpack.actor.attention.attention", masked_attention):
+        out = actor.backward(*test_pieces.arguments(batch))
+    test_pieces.assert_is_the_update(out, optimizer.gradients(), folders(), batch)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 
 from rlpack.actor.forward import unwrap
@@ -70,7 +71,11 @@ def choose(chunks: list[Any], not_shared: str | None = None) -> Choice:
             not_shared = not_shared or str(sharing_obstacle)
     if not_ours is not None:
         return Choice(not_ours, not_ours, Cost())
-    return Choice(None, not_shared, Cost.from_config(chunks[0].config))
+    config = chunks[0].config
+    cost = Cost.from_config(config)
+    if torch.cuda.is_available():
+        cost = cost.on_device(is_gpu=True, cp=config.context_parallel_size)
+    return Choice(None, not_shared, cost)
 
 
 def forward_backward_batch(

@@ -1,6 +1,7 @@
 """rlpack's planner behind the signature of verl's `rearrange_micro_batches`."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from rlpack.actor.parallel import current_device
 from rlpack.errors import InputError
 from rlpack.integrations.verl.calls import named_arguments
 from rlpack.integrations.verl.choice import current_choice
+from rlpack.packing.pieces import Piece
 from rlpack.packing.planner import plan
 from rlpack.packing.prefix import PrefixTree
 from rlpack.packing.ragged import Ragged
@@ -35,7 +37,11 @@ def rearrange_micro_batches(original: Callable[..., Any], *args: Any, **kwargs: 
     samples: Any = ragged.lengths
     choice = current_choice.get()
     if choice is not None and choice.sharing is not None:
-        samples = PrefixTree.of(ragged.ids(ids), ragged.lengths, choice.sharing)
+        tree = PrefixTree.of(ragged.ids(ids), ragged.lengths, choice.sharing)
+        if choice.sharing.gains(Piece.whole(tree.lengths, tree.order, tree.common)):
+            samples = tree
+        else:  # for the rest of this batch, so that the forward pass packs what was planned
+            current_choice.set(replace(choice, not_shared="prefixes that are too short to pay"))
 
     def micro_batches(multiple_of: int) -> list[list[int]]:
         # An oversize sample is refused below, once all ranks know of it.
