@@ -1,7 +1,6 @@
 """The peers' updates, around the same Megatron model that rlpack runs."""
 
 import contextlib
-import os
 import sys
 from functools import partial
 
@@ -78,8 +77,9 @@ class PrefixGrouped:
 
     def _prefix(self, members):
         """Each suffix keeps the row that predicts its first trained token."""
-        common = len(os.path.commonprefix([members[0].ids.tolist(), members[-1].ids.tolist()]))
-        return min(common, *(int(sample.trained.argmax()) - 1 for sample in members))
+        longest = min(int(sample.trained.argmax()) - 1 for sample in members)
+        is_common = members[0].ids[:longest] == members[-1].ids[:longest]
+        return int(is_common.cumprod().sum())
 
     def _rows(self, members):
         prefix = self._prefix(members)

@@ -7,6 +7,7 @@ calls no model.
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from rlpack.actor.forward import run_packed, run_scored
 from rlpack.actor.last_layer import rows_to_compute
 from rlpack.actor.options import ModelOptions
 from rlpack.actor.parallel import current_device
-from rlpack.ops.handover import Handover, with_handovers
+from rlpack.ops.handover import Handover, State, with_handovers
 from rlpack.ops.layers import recompute_cheap_outputs
 from rlpack.ops.objective import Objective
 from rlpack.ops.scoring import OwnTargets, Scores, ScoreSums
@@ -60,6 +61,8 @@ class Pass:
         self._no_tokens = torch.zeros((), dtype=torch.int, device=self._device)
         self._trims = False
         self._previous: Tensor | None = None
+        self._kept: list[State] = []
+        """The pieces that wait for the caller's own backward pass."""
 
     def run(self, work: Work) -> Scores:
         """This rank's own results, of which only the last stage has any.
@@ -67,7 +70,9 @@ class Pass:
         They are differentiable if there is no objective, no pipeline, and autograd is on.
         """
         packing = work.batch.packing
-        self._trims = packing.trim and packing.layout == "thd"
+        # Context-parallel ranks would trim differently, and then meet in different collectives.
+        may_vary = packing.spec.cp == 1 and not packing.spec.buckets
+        self._trims = packing.trim and packing.layout == "thd" and may_vary
         is_training = self._objective is not None
         for_autograd = not is_training and torch.is_grad_enabled() and self._can_keep_graph()
         has_pipeline = self._groups.pp.size() > 1
@@ -96,7 +101,10 @@ class Pass:
                 p2p_communicator=P2PCommunicator(self._groups.pp, config) if has_pipeline else None,
                 pg_collection=self._groups,
             )
-            return self._sums.joined()
+            scores = self._sums.joined()
+        if scores.values.requires_grad:
+            scores.values.register_hook(partial(_drop_gradients, self._kept))
+        return scores
 
     def _step(self, steps: Iterator[tuple[MicroBatch, Handover]], gpt: Any) -> tuple[Tensor, Any]:
         micro_batch, handover = next(steps)
@@ -112,6 +120,8 @@ class Pass:
             assert handover.own is not None
             handover.own.extra = output
             output = output.detach()
+        elif action is Action.KEEP and handover.own is not None and torch.is_grad_enabled():
+            self._kept.append(handover.own)
         # Megatron would divide by the count of tokens, were the gradient not a plain sum.
         return output, lambda loss: (loss, self._no_tokens, {})
 
@@ -174,6 +184,12 @@ class Pass:
         # Such layers queue their scales for a backward pass, which must then come, and in order.
         queues_scales = keeps_amax_history(config) and self._options.recompute
         return self._groups.pp.size() == 1 and not queues_scales
+
+
+def _drop_gradients(states: list[State], _: Tensor) -> None:
+    """An earlier backward pass that asked for only some parameters has left these behind."""
+    for state in states:
+        state.gradients.clear()
 
 
 def _saving_less(gpt: Any) -> contextlib.AbstractContextManager[Any]:

@@ -84,7 +84,9 @@ def _product(a: Blocks, b: Blocks, dtype: torch.dtype) -> Tensor:
     """a [M, K] times b [N, K] transposed."""
     if a[0].is_cuda:
         return F.scaled_mm(*scaled_mm_arguments(a, b), output_dtype=dtype)
-    return (_dequantize(a) @ _dequantize(b).T).to(dtype)
+    # Autograd runs a backward pass under whatever autocast its caller happens to be in.
+    with torch.autocast("cpu", enabled=False):
+        return (_dequantize(a) @ _dequantize(b).T).to(dtype)
 
 
 def _block_rows(blocks: Blocks) -> int:

@@ -2,8 +2,8 @@
 
 Half precision goes to varlen flash attention. Where rows are shared, each stretch of queries gets a
 copy of all the keys that it sees, with its own last: flash attention aligns its causal mask with
-the last key. If those copies would be too many, or in fp32, flex_attention runs in its place, under
-a block mask that is built on the host.
+the last key. If those copies would be too many, in fp32, and under context parallelism,
+flex_attention runs in its place, under a block mask that is built on the host.
 """
 
 import functools
@@ -54,7 +54,8 @@ def attention(query: Tensor, key: Tensor, value: Tensor, runs: Runs, scale: floa
         A tensor of the query's shape.
     """
     suits_flash = query.itemsize == 2 and query.shape[-1] in FLASH_HEAD_WIDTHS
-    if suits_flash and _sequences(runs, query.device) is not None:
+    # Context-parallel ranks gather keys in the backward pass, so all must take the same kernel.
+    if suits_flash and runs.cp == 1 and _sequences(runs, query.device) is not None:
         return varlen(query, key, value, runs, scale)
     return flex(query, key, value, runs, scale)
 
@@ -112,11 +113,12 @@ def varlen(query: Tensor, key: Tensor, value: Tensor, runs: Runs, scale: float |
     """`attention` by flash attention, in half precision."""
     sequences = _sequences(runs, query.device)
     assert sequences is not None
+    heads = query.shape[1]
     if sequences.keys is None:
-        return _flash(query, key, value, sequences, scale)
+        return _flash(query, _for_heads(key, heads), _for_heads(value, heads), sequences, scale)
     # The copies are made again for the backward pass, so that they never wait in memory.
-    copied_key, copy_key_again = _copied(key, sequences.keys)
-    copied_value, copy_value_again = _copied(value, sequences.keys)
+    copied_key, copy_key_again = _copied(key, sequences.keys, heads)
+    copied_value, copy_value_again = _copied(value, sequences.keys, heads)
     with remade_for_backward((copied_key, copy_key_again), (copied_value, copy_value_again)):
         return _flash(query, copied_key, copied_value, sequences, scale)
 
@@ -136,21 +138,29 @@ class _Copy(torch.autograd.Function):
         return total.index_add_(0, ctx.index, gradient.float()), None
 
 
-def _copied(rows: Tensor, index: Tensor) -> tuple[Tensor, Callable[[], Tensor]]:
+def _copied(rows: Tensor, index: Tensor, heads: int) -> tuple[Tensor, Callable[[], Tensor]]:
     get_rows = saved_for_backward(rows)
-    return _Copy.apply(rows, index), lambda: get_rows().index_select(0, index)
+    copies = _for_heads(_Copy.apply(rows, index), heads)
+    return copies, lambda: _for_heads(get_rows().index_select(0, index), heads)
+
+
+def _varlen_groups_heads() -> bool:
+    return torch.__version__ >= "2.13"
+
+
+def _for_heads(rows: Tensor, heads: int) -> Tensor:
+    """Keys or values as `varlen_attn` wants them for this many query heads."""
+    if _varlen_groups_heads():
+        return rows
+    return rows.repeat_interleave(heads // rows.shape[1], 1)
 
 
 def _flash(
     query: Tensor, key: Tensor, value: Tensor, sequences: _Sequences, scale: float | None
 ) -> Tensor:
     options: dict[str, Any] = {"scale": scale, "window_size": CAUSAL_WINDOW}
-    if torch.__version__ >= "2.13":
+    if _varlen_groups_heads():
         options["enable_gqa"] = True
-    else:
-        heads_per_key = query.shape[1] // key.shape[1]
-        key = key.repeat_interleave(heads_per_key, 1)
-        value = value.repeat_interleave(heads_per_key, 1)
     query_bounds, key_bounds, longest_query, longest_key, _ = sequences
     out: Any = varlen_attn(
         query, key, value, query_bounds, key_bounds, longest_query, longest_key, **options

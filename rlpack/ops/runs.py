@@ -52,6 +52,7 @@ class Runs:
         queries: This rank's rows, or those of them that need an answer, ascending.
         reach: [T]: for each key, the first later row that does not see it.
         ancestors: The keys after those T.
+        cp: The number of context-parallel ranks.
         kernel_state: What a kernel derives from the rest, kept for the next layer.
     """
 
@@ -59,6 +60,7 @@ class Runs:
     queries: Ints
     reach: Ints
     ancestors: Ancestors | None = None
+    cp: int = 1
     kernel_state: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
@@ -68,11 +70,11 @@ class Runs:
         if reach is None:  # nothing is shared, so each key reaches to the end of its slot
             slot_sizes = np.diff(index.bounds)
             reach = index.bounds[1:].repeat(slot_sizes)
-        return cls(index.bounds, index.shards[cp_rank], reach, ancestors)
+        return cls(index.bounds, index.shards[cp_rank], reach, ancestors, index.cp)
 
     def for_queries(self, places: Ints) -> "Runs":
         """The pattern for some of the queries, by their ascending places."""
-        return Runs(self.bounds, self.queries[places], self.reach, self.ancestors)
+        return Runs(self.bounds, self.queries[places], self.reach, self.ancestors, self.cp)
 
     @cached_property
     def readers(self) -> tuple[Ints, Ints]:

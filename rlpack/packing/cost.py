@@ -177,5 +177,5 @@ class Cost:
         return saved > added
 
 
-ALWAYS_SHARE = Cost(branch=0, merge=0)
+ALWAYS_SHARE = Cost(branch=0, merge=0, launch=0)
 """Shares every common prefix, however short."""

@@ -178,12 +178,13 @@ def test_what_is_not_implemented_is_refused_by_name(family, changes, parallel, m
 
 
 def test_bad_batches_are_named(folders):
-    actor, (ids, mask, response) = Actor.from_pretrained(folders(), max_tokens=128), BATCH
+    actor = Actor.from_pretrained(folders(), max_tokens=128, layout="bshd")
+    ids, mask, response = BATCH
     for arguments, message in [
         ((ids + 50, mask, response), "outside the vocabulary of 101"),
         ((ids, mask, response[:, 1:]), "response_mask has shape"),
         ((ids.float(), mask, response), "must be integers"),
-        ((torch.ones(1, 129, dtype=torch.long),), "max_tokens=256 would fit"),
+        ((torch.ones(1, 130, dtype=torch.long),), "max_tokens=256 would fit"),
     ]:
         with pytest.raises(ValueError, match=message):
             actor.log_probs(*arguments)

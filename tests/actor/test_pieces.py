@@ -72,6 +72,36 @@ def test_those_batches_take_every_kind_of_step(folders, monkeypatch):
     assert actions == set(Action)
 
 
+def test_a_gradient_for_one_weight_leaves_nothing_behind(folders):
+    actor, optimizer = trainable(Actor, folders(), Parallel(), recipe="none", max_tokens=32)
+    batch = forest(1)
+    loss = ref.token_loss(*actor.log_probs(*batch), ref.advantages(batch[0])).sum()
+    weight = actor.model.decoder.layers[-1].self_attention.linear_qkv.weight
+    torch.autograd.grad(loss, weight, retain_graph=True)
+    loss.backward()
+    ref.assert_same_gradients(optimizer.gradients(), ref.update(folders(), *batch)[2])
+
+
+def last_layer_rows(folder, **options):
+    actor = Actor.from_pretrained(folder, **options)
+    rows = []
+    actor.model.decoder.layers[-1].mlp.register_forward_pre_hook(
+        lambda _, x: rows.append(len(x[0]))
+    )
+    actor.log_probs(torch.ones(1, 257, dtype=torch.long), None, torch.arange(257)[None] > 216)
+    return rows
+
+
+def last_layer_rows_on_two_ranks(folder):
+    return last_layer_rows(folder, parallel=Parallel(cp=2))
+
+
+def test_the_last_layer_skips_the_prompt_unless_shapes_must_agree(folders):
+    assert last_layer_rows(folders()) == [40]
+    assert last_layer_rows(folders(), buckets=(512,)) == [512]
+    assert ranks.run(2, last_layer_rows_on_two_ranks, folders()) == [[128], [128]]
+
+
 PARALLEL_CASES = [
     (1, 32, False),
     (2, 64, True),

@@ -84,6 +84,14 @@ def test_shared_rows_and_pieces_stay_on_flash_attention(folders, budget):
     test_pieces.assert_is_the_update(out, optimizer.gradients(), folders(), batch)
 
 
+def test_context_parallel_ranks_all_take_one_kernel():
+    packed = preprocess_thd(torch.ones(1, 16, dtype=torch.long), None, Spec(recipe="none", cp=2))
+    inputs = [torch.randn(rows, 2, 64).bfloat16() for rows in (8, 16, 16)]
+    with mock.patch.object(gpu_attention, "flex") as flex:
+        out = gpu_attention.attention(*inputs, Runs.of(packed.index), None)
+    assert out is flex.return_value
+
+
 def masked_attention(query, key, value, runs, scale):
     """What flex_attention computes from the block mask: whole tiles, and masked ones by element."""
     mask = gpu_attention.block_mask(runs, query.device)

@@ -7,7 +7,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from transformers import AutoModelForCausalLM
 
-from rlpack.integrations.transformers import backward
+from rlpack.integrations.transformers import backward, check
 from tests import ranks
 from tests import reference as ref
 from tests.actor.test_pieces import MeanRatio, arguments, assert_is_the_update, forest, sample_loss
@@ -40,15 +40,32 @@ def test_any_budget(folders, family, settings, seed, budget, kind):
     assert_is_the_update(out, ref.gradients(model), folder, forest(seed))
 
 
+def embedded_rows(model):
+    """A list that gains the rows of each call."""
+    rows = []
+    embedding = model.get_input_embeddings()
+    embedding.register_forward_pre_hook(lambda _, ids: rows.append(ids[0].numel()))
+    return rows
+
+
 def test_no_call_of_the_model_exceeds_the_budget(folders):
     model = load(folders())
-    backward(model, *arguments(forest(1)))  # runs the check, which has inputs of its own
-    rows = []
-    model.get_input_embeddings().register_forward_hook(
-        lambda _, ids, __: rows.append(ids[0].numel())
-    )
+    check(model)
+    rows = embedded_rows(model)
     backward(model, *arguments(forest(1)), max_tokens=24)
     assert max(rows) == 24
+
+
+@pytest.mark.parametrize("kind", CHECKPOINTING)
+def test_a_prompt_that_leaves_room_runs_once(folders, kind):
+    prompt = [token % ref.VOCAB for token in range(150)]
+    batch = ref.batch([prompt + [first] * 20 for first in range(12)])
+    model = load(folders(), kind)
+    check(model)
+    rows = embedded_rows(model)
+    out = backward(model, *arguments(batch), max_tokens=280)
+    assert len(rows) == 3 and sum(rows) <= 150 + 12 * 20
+    assert_is_the_update(out, ref.gradients(model), folders(), batch)
 
 
 def test_a_loss_over_whole_samples(folders):
