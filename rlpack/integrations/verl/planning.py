@@ -1,7 +1,6 @@
 """rlpack's planner behind the signature of verl's `rearrange_micro_batches`."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -41,7 +40,7 @@ def rearrange_micro_batches(original: Callable[..., Any], *args: Any, **kwargs: 
         if choice.sharing.gains(Piece.whole(tree.lengths, tree.order, tree.common)):
             samples = tree
         else:  # for the rest of this batch, so that the forward pass packs what was planned
-            current_choice.set(replace(choice, not_shared="prefixes that are too short to pay"))
+            current_choice.set(choice._replace(not_shared="prefixes that are too short to pay"))
 
     def micro_batches(multiple_of: int) -> list[list[int]]:
         # An oversize sample is refused below, once all ranks know of it.
