@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 
-from rlpack import Actor, Parallel
+from rlpack import Actor, Cost, Parallel
 from rlpack.actor.parallel import join
 from rlpack.integrations import verl as ours
 from tests import ranks
@@ -205,6 +205,18 @@ def test_what_is_not_covered_stays_with_verl_and_is_planned_unshared(folders, on
     )
     assert "sum_pi_squared" in out and max(rows) <= 300 and sum(rows) == rollouts()[1].sum()
     assert caplog.text.count("verl's forward is in use") == 1
+
+
+def test_a_batch_that_would_not_gain_is_planned_and_run_unshared(folders, on, caplog):
+    from benchmarks import verl_engine
+
+    model = Actor.from_pretrained(folders()).model
+    rows = []
+    model.decoder.register_forward_hook(lambda _, __, out: rows.append(len(out)))
+    with mock.patch.object(Cost, "from_config", return_value=Cost(gather=100.0)):
+        verl_engine.run(verl_engine.engine(model), *rollouts(), max_tokens=300)
+    assert max(rows) <= 300 and sum(rows) == rollouts()[1].sum()
+    assert "too short to pay" in caplog.text
 
 
 def test_verls_bshd_forward_runs_with_fp8_padding(folders, on):
