@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -28,6 +29,12 @@ def rollout_line(sample):
     return json.dumps({"prompt_ids": prompt, "response_ids": response}) + "\n"
 
 
+def save_and_remove(actor):
+    """Files that stay, or are replaced, would time the disk's write-back of earlier saves."""
+    with tempfile.TemporaryDirectory() as folder:
+        actor.save_pretrained(folder)
+
+
 def calls(scale, folder):
     made = workloads.make("gsm8k", 64 * scale, 1000, seed=scale)
     ids, mask, _, advantage = made.tensors()
@@ -45,6 +52,8 @@ def calls(scale, folder):
     critic.load_weights(
         {name: weight for bucket in small.export() for name, weight in bucket.items()}
     )
+    deep.save_pretrained(folder / "model")
+    three_layers = bench.smol_config(3 * scale)
     return {
         "preprocess_thd, 256 samples": lambda: rlpack.preprocess_thd(ids, mask),
         "preprocess_thd with sharing": lambda: rlpack.preprocess_thd(ids, mask, share_prefix=True),
@@ -63,7 +72,7 @@ def calls(scale, folder):
         ),
         "Critic.values": torch.no_grad()(lambda: critic.values(*few[:3])),
         "Optimizer.step, 1 layer": optimizer.step,
-        "save_pretrained": lambda: deep.save_pretrained(folder / "model"),
+        "save_pretrained, 3 layers": partial(save_and_remove, bench.random_actor(three_layers)),
         "from_pretrained": lambda: rlpack.Actor.from_pretrained(folder / "model"),
         "checkpoint": lambda: save(Path(tempfile.mkdtemp(dir=folder)), deep, optimizer),
         "reading 10,000 prompts": lambda: read_examples(prompts),
