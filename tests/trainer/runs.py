@@ -43,7 +43,7 @@ class Run:
         deadline = time.monotonic() + seconds
         while not condition():
             assert self.process.poll() is None and time.monotonic() < deadline, self.log.read_text()
-            time.sleep(0.005)
+            time.sleep(0.002)  # a tiny model's save is over within hundredths of a second
 
     def family(self):
         return psutil.Process(self.process.pid).children(recursive=True)

@@ -276,7 +276,7 @@ def test_twenty_kills_lose_no_finished_checkpoint(tmp_path, straight):
                 run.until(lambda stale=stale: set(folder.glob("checkpoints/partial_*_*")) - stale)
             else:
                 run.until((folder / f"checkpoints/step_{saved + 1}").is_dir)
-            time.sleep(rng.random() * (0.3 if kill % 2 else 1.5))
+                time.sleep(rng.random() * 1.5)
         assert not survivors(writers)
         for process in family:  # after a SIGKILL, Ray's agents take a minute to notice
             with contextlib.suppress(psutil.NoSuchProcess):
