@@ -27,7 +27,7 @@ def arguments(description):
     parser.add_argument("--workloads", nargs="+", default=workloads.NAMES, choices=workloads.NAMES)
     parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16"])
     parser.add_argument(
-        "--layers", type=int, default=4, help="of SmolLM2's 30; the vocabulary is cut in proportion"
+        "--layers", type=int, default=2, help="of SmolLM2's 30; the vocabulary is cut in proportion"
     )
     parser.add_argument("--scale", type=float, default=1, help="multiplies the number of groups")
     parser.add_argument("--repeats", type=int, default=3)
@@ -81,11 +81,15 @@ def whole_last_layer():
     return replaced(last_layer, "LARGEST_SHARE", 0)
 
 
-def trial(actor, call):
-    """One run's time and gradient."""
-    actor.zero_grad(set_to_none=False)
-    (elapsed,) = seconds(call, repeats=1)
-    return elapsed, torch.cat([parameter.grad.flatten() for parameter in actor.parameters()])
+def with_gradient(actor, call, gradients):
+    """`call` from a gradient of zero, which it then adds to `gradients`."""
+
+    def run():
+        actor.zero_grad(set_to_none=False)
+        call()
+        gradients.append(torch.cat([parameter.grad.flatten() for parameter in actor.parameters()]))
+
+    return run
 
 
 def warm_up(actor):
@@ -104,19 +108,20 @@ def compare(name, actor, made, repeats):
     batch = made.tensors()
     set_budget(actor, max(workloads.SIZES[name].budget, int(made.lengths.max())))
     settings = [Verl(actor, batch, fused=False), Verl(actor, batch, fused=True)]
-    grouped = PrefixGrouped(actor, made)
-    ours = partial(update, actor, batch)
+    updates = [partial(update, actor, batch), *(verl.update for verl in settings)]
+    updates.append(PrefixGrouped(actor, made).update)
+    gradients = []
+    updates = [with_gradient(actor, call, gradients) for call in updates]
+    our_update, *peer_times = seconds(*updates, repeats=repeats)
+    ours, *peers = gradients[: len(updates)]
+    error = max((ours - theirs).float().norm() / theirs.float().norm() for theirs in peers)
 
-    _, gradient = trial(actor, ours)
-    trials = [trial(actor, peer.update) for peer in (*settings, grouped)]
-    peer_times = [elapsed for elapsed, _ in trials]
-    error = max((gradient - theirs).float().norm() / theirs.float().norm() for _, theirs in trials)
-
-    verl = settings[peer_times[1] < peer_times[0]]
-    calls = verl.update, ours, verl.old_log_probs, partial(old_log_probs, actor, batch)
-    their_update, our_update, their_forward, our_forward = seconds(*calls, repeats=repeats)
-    speed_up = their_update / our_update
-    step_speed_up = (their_update + their_forward) / (our_update + our_forward)
+    forwards = [partial(old_log_probs, actor, batch), *(verl.old_log_probs for verl in settings)]
+    our_forward, *verl_forwards = seconds(*forwards, repeats=repeats)
+    verl_updates = peer_times[: len(settings)]
+    speed_up = min(verl_updates) / our_update
+    verl_step = min(map(sum, zip(verl_updates, verl_forwards, strict=True)))
+    step_speed_up = verl_step / (our_update + our_forward)
     row(
         name,
         f"{our_update:.2f} s",

@@ -19,6 +19,7 @@ from rlpack.packing.spec import Spec
 BACKENDS = ("auto", "torch", "te")
 HOPPER = 9  # the one generation for which torch has blockwise FP8 products
 BLOCKWISE_CUDA = (12, 9)
+PLAIN_ROW_MULTIPLE = 16  # the rows of a tensor core's tile
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +31,7 @@ class ModelOptions:
     share_prefix: bool = True
     """Compute common prefixes once, where that pays."""
     recipe: str | None = None
-    """The alignment. It follows `fp8`, and is blockwise without it."""
+    """The alignment. It follows `fp8`. Without that, rows pad to a multiple of 16."""
     max_tokens: int | None = None
     """Padded rows alive on a rank. None: 8,192, or what the longest sample needs."""
     buckets: Sequence[int] = ()
@@ -62,8 +63,10 @@ class ModelOptions:
     def packing(self, config: Any) -> Packing:
         """How a model of this Hugging Face config wants its batches, on this machine's device."""
         parallel = self.parallel
+        recipe = self.recipe or self.fp8
         spec = Spec(
-            recipe=self.recipe or self.fp8 or "blockwise",
+            recipe=recipe or "none",
+            total_multiple=1 if recipe else PLAIN_ROW_MULTIPLE,
             tp=parallel.tp,
             cp=parallel.cp,
             sequence_parallel=parallel.sequence_parallel,

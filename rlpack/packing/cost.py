@@ -16,8 +16,10 @@ MERGE_MULTIPLY_ADDS = 64
 MAX_BRANCH = 16
 MAX_MERGE = 0.05
 
-CPU_ROWS = 4096
+CPU_ROWS = 2048
 """A CPU is no faster with more in a micro-batch."""
+EXCESS_ROW = 0.15
+"""What a row past `enough` adds. Large tensors miss the caches, and are mapped anew each time."""
 
 # Estimates for an H100, from its bandwidths and the kernels' published speeds. None is measured.
 GPU_LAUNCH = 512
@@ -146,12 +148,14 @@ class Cost:
         """Whether sharing anything makes the rest of a micro-batch dearer."""
         return self.shared_attention > 0 or self.gather > 0
 
-    def of_piece(self, piece: Piece, rows: int) -> float:
+    def of_piece(self, piece: Piece, rows: int, cp: int = 1) -> float:
         """Price the forward and backward pass of a micro-batch that pads to this many rows."""
         ends = piece.starts + piece.lengths
         own_work = self(ends) - self(ends - piece.own)
         attention = float((own_work - piece.own).sum())
         price = self.launch + rows + attention
+        if self.enough is not None:
+            price += EXCESS_ROW * max(rows - self.enough * cp, 0)
         if piece.common.any() or piece.starts.any():
             keys = rows + int(piece.starts.max())
             price += self.shared_attention * attention + self.gather * keys

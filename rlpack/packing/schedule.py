@@ -15,7 +15,7 @@ from rlpack.packing.cost import Cost
 from rlpack.packing.index_map import IndexMap
 from rlpack.packing.pieces import Action, Piece, Step
 from rlpack.packing.planner import Plan, plan
-from rlpack.packing.planning.trunks import cut_into_steps
+from rlpack.packing.planning.trunks import held_steps, kept_steps
 from rlpack.packing.prefix import PrefixTree
 from rlpack.packing.spec import Spec, check_layout, round_up
 
@@ -80,7 +80,7 @@ class Packing:
         total = 0.0
         for action, piece, _ in steps:
             if action is not Action.RELEASE:
-                work = self.cost.of_piece(piece, self.rows(piece))
+                work = self.cost.of_piece(piece, self.rows(piece), self.spec.cp)
                 total += FORWARD_SHARE * work if action is Action.HOLD else work
         return total
 
@@ -192,12 +192,14 @@ def _cheapest(
     ways = []
     if all(packing.rows(step.piece) <= room for step in whole):
         ways.append(whole)
-    if any(packing.rows(tree) > room for tree in share.trees()):
-        if training and not packing.pipelined and not packing.lockstep:
-            ways.append(cut_into_steps(share, spec, room, may_keep=True))
-        ways.append(cut_into_steps(share, spec, room, may_keep=False))
+    enough = room if packing.cost.enough is None else min(room, packing.cost.enough * spec.cp)
+    largest_tree = max(map(packing.rows, share.trees()), default=0)
+    if largest_tree > enough and not packing.pipelined and not packing.lockstep:
+        ways.append(kept_steps(share, spec, room, enough))
+    if largest_tree > room:
+        ways.append(held_steps(share, spec, room))
     if not ways or (packing.cost.taxes_sharing and share.common.any()):
-        ways.append(cut_into_steps(share.unshared(), spec, room, may_keep=False))
+        ways.append(held_steps(share.unshared(), spec, room))
 
     if not training:
         ways = [forward_only(steps, same_count=False) for steps in ways]

@@ -141,7 +141,7 @@ class PackingSettings:
     layout: str = one_of("thd", "bshd")
     """Only thd shares prefixes."""
     recipe: str | None = one_of(None, *RECIPES)
-    """The alignment. It follows `model.fp8`, and is blockwise without it."""
+    """The alignment. It follows `model.fp8`. Without that, rows pad to a multiple of 16."""
     max_tokens: int | None = at_least(1, None)
     """Padded rows alive on a rank. Unset: 8,192, or what the longest sample needs."""
     share_prefix: bool = True

@@ -15,6 +15,7 @@ from rlpack.packing.schedule import Packing
 from tests import reference as ref
 
 QWEN3_8B = Cost.of(hidden=4096, ffn=12288, heads=32, kv_heads=8, head_dim=128)
+SMALL_DEVICE = replace(ALWAYS_SHARE, enough=24)
 
 
 def scheduled(samples, packing, dp=1, training=True):
@@ -53,7 +54,7 @@ def test_each_position_is_computed_below_its_prefix_and_within_the_budget(seed):
     packing = Packing(
         spec=spec,
         max_tokens=rng.choice([32, 48, 64, 128, 400]),
-        cost=rng.choice([ALWAYS_SHARE, QWEN3_8B.on_device(True, spec.cp)]),
+        cost=rng.choice([ALWAYS_SHARE, SMALL_DEVICE, QWEN3_8B.on_device(True, spec.cp)]),
         pipelined=rng.random() < 0.3,
         lockstep=rng.random() < 0.3,
     )
@@ -92,6 +93,14 @@ def test_a_long_prompt_is_stored_once_at_any_budget(budget):
     samples = group(1000, [100] * 16)
     made = scheduled(samples, Packing(spec=Spec(recipe="none"), max_tokens=budget))
     assert made.summary.stored == 999 + 16 * 100
+
+
+def test_a_tree_comes_down_to_enough_rows_at_its_forks_and_repeats_none():
+    samples = group(500, [3000, *[400] * 15])
+    packing = Packing(spec=Spec(recipe="none"), cost=Cost(enough=2048))
+    made = scheduled(samples, replace(packing, max_tokens=16384))
+    assert made.summary.stored == 499 + 3000 + 15 * 400
+    assert sorted(made.summary.rows[0]) == [499, 2000, 2000, 2000, 3000]
 
 
 def test_a_short_prefix_does_not_take_long_samples_off_the_plain_kernel():

@@ -1,6 +1,8 @@
 """Cut trees into steps whose live rows fit a budget. `rlpack.packing.pieces` has the idea."""
 
 from bisect import bisect_right
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -20,53 +22,78 @@ class _Forest(NamedTuple):
     depth: int
 
 
-def cut_into_steps(forest: Piece, spec: Spec, room: int, may_keep: bool) -> list[Step]:
+def held_steps(forest: Piece, spec: Spec, room: int) -> list[Step]:
     """Steps that compute every row of `forest`, with at most `room` padded rows alive.
 
-    With `may_keep`, a trunk keeps its graph wherever that leaves room for what lies below it.
+    No trunk keeps its graph.
     """
+    return _steps(_Forest(forest.trees(), room, 0), partial(_hold, spec=spec))
+
+
+def kept_steps(forest: Piece, spec: Spec, room: int, enough: int) -> list[Step]:
+    """Likewise, but a trunk keeps its graph wherever that leaves room for what lies below it.
+
+    That repeats no work, so a tree is also cut at its forks to come down to `enough` rows.
+    """
+    return _steps(_Forest(forest.trees(), room, 0), partial(_keep, spec=spec, enough=enough))
+
+
+def _steps(forest: _Forest, expand: Callable[[_Forest], list[Step | _Forest]]) -> list[Step]:
     steps = []
     # A list in place of recursion, since a long sample is as deep as it has pieces.
-    waiting: list[Step | _Forest] = [_Forest(forest.trees(), room, 0)]
+    waiting: list[Step | _Forest] = [forest]
     while waiting:
         item = waiting.pop()
         if isinstance(item, Step):
             steps.append(item)
         else:
-            waiting.extend(reversed(_expand(item, spec, may_keep)))
+            waiting.extend(reversed(expand(item)))
     return steps
 
 
-def _expand(forest: _Forest, spec: Spec, may_keep: bool) -> list[Step | _Forest]:
-    """One level: bins if all trees fit, and otherwise trunks around the forests below them."""
+def _keep(forest: _Forest, spec: Spec, enough: int) -> list[Step | _Forest]:
+    """One level: kept trunks around the forests below them, and the other trees as `_hold` has."""
+    capacity = _capacity(spec, forest.room)
+    modest = min(capacity, enough)
+    items: list[Step | _Forest] = []
+    others = []
+    for tree in forest.trees:
+        size = tree.used_rows(spec)
+        kept = _Nodes(tree, spec).kept_trunk(forest.room, enough) if size > modest else None
+        if kept is not None and kept.any():
+            trunk, crown = tree.split(kept)
+            room_left = forest.room - spec.total(trunk.used_rows(spec))
+            items.append(Step(Action.KEEP, trunk, forest.depth))
+            items.append(_Forest(crown.trees(), room_left, forest.depth + 1))
+            items.append(Step(Action.RELEASE, trunk, forest.depth))
+        elif modest < size <= capacity:
+            items.append(Step(Action.RUN, tree, forest.depth))
+        else:
+            others.append(tree)
+    return items + _hold(forest._replace(trees=others), spec, modest)
+
+
+def _hold(forest: _Forest, spec: Spec, bin_rows: int | None = None) -> list[Step | _Forest]:
+    """One level: bins if all trees fit, and otherwise held trunks around the forests below them."""
     capacity = _capacity(spec, forest.room)
     sizes = np.array([tree.used_rows(spec) for tree in forest.trees], np.int64)
     if (sizes <= capacity).all():
-        bins = best_fit(sizes, capacity)
+        bins = best_fit(sizes, bin_rows or capacity)
         pieces = [Piece.joined([forest.trees[tree] for tree in members]) for members in bins]
         return [Step(Action.RUN, piece, forest.depth) for piece in pieces]
 
-    items: list[Step | _Forest] = []
     small = []
     trunks = []
     crowns = []
     for tree, size in zip(forest.trees, sizes, strict=True):
         if size <= capacity:
             small.append(tree)
-            continue
-        nodes = _Nodes(tree, spec)
-        kept = nodes.kept_trunk(forest.room) if may_keep else None
-        if kept is None:
-            trunk, crown = tree.split(nodes.held_trunk(capacity))
+        else:
+            trunk, crown = tree.split(_Nodes(tree, spec).held_trunk(capacity))
             trunks.append(trunk)
             crowns.append(crown)
-            continue
-        trunk, crown = tree.split(kept)
-        room_left = forest.room - spec.total(trunk.used_rows(spec))
-        items.append(Step(Action.KEEP, trunk, forest.depth))
-        items.append(_Forest(crown.trees(), room_left, forest.depth + 1))
-        items.append(Step(Action.RELEASE, trunk, forest.depth))
 
+    items: list[Step | _Forest] = []
     # Several trunks are held as one piece, so that their branches can fill bins together.
     trunk_sizes = np.array([trunk.used_rows(spec) for trunk in trunks], np.int64)
     for members in best_fit(trunk_sizes, capacity):
@@ -76,7 +103,6 @@ def _expand(forest: _Forest, spec: Spec, may_keep: bool) -> list[Step | _Forest]
         items.append(_Forest(below + small, forest.room, forest.depth + 1))
         items.append(Step(Action.RERUN, held, forest.depth))
         small = []
-    items.append(_Forest(small, forest.room, forest.depth))
     return items
 
 
@@ -122,11 +148,16 @@ class _Nodes:
         room_left = capacity - boundaries(self.spec.slots(rows))[:-1]
         return np.clip(room_left, 0, rows)
 
-    def kept_trunk(self, room: int) -> Ints | None:
-        """Each sample's rows in a trunk of whole nodes that leaves room for all below it."""
+    def kept_trunk(self, room: int, enough: int) -> Ints | None:
+        """Each sample's rows in a trunk of whole nodes that leaves room for all below it.
+
+        It also has each fork whose subtree has more than `enough` rows.
+        """
+        subtree_rows = self.lengths + self.below
+        is_large_fork = (self.below > 0) & (subtree_rows > enough)
         trunk_rows = 0
         while (capacity := _capacity(self.spec, room - trunk_rows)) > 0:
-            rows = self._by_sample(self.lengths * (self.lengths + self.below > capacity))
+            rows = self._by_sample(self.lengths * (is_large_fork | (subtree_rows > capacity)))
             needed = self.spec.total(int(self.spec.slots(rows).sum()))
             if needed == trunk_rows:
                 return rows
