@@ -128,7 +128,7 @@ def test_critic_values_come_from_the_state_before_each_token(folders):
 def test_router_statistics_count_real_tokens_by_sample(folders):
     actor = sharing(Actor.from_pretrained(folders("qwen3_moe")))
     assert actor.router_counts(torch.arange(5)[None]).sum(1).tolist() == [10] * 4
-    assert actor.last_plan.rows == [[128]]
+    assert actor.last_plan.rows == [[16]]
     assert torch.equal(
         actor.router_counts(*BATCH[:2]), ref.router_loss(folders("qwen3_moe"), *BATCH[:2])[0]
     )
@@ -184,7 +184,7 @@ def test_bad_batches_are_named(folders):
         ((ids + 50, mask, response), "outside the vocabulary of 101"),
         ((ids, mask, response[:, 1:]), "response_mask has shape"),
         ((ids.float(), mask, response), "must be integers"),
-        ((torch.ones(1, 130, dtype=torch.long),), "max_tokens=256 would fit"),
+        ((torch.ones(1, 130, dtype=torch.long),), "max_tokens=144 would fit"),
     ]:
         with pytest.raises(ValueError, match=message):
             actor.log_probs(*arguments)

@@ -114,4 +114,4 @@ def pipeline_shapes(folder):
 
 
 def test_every_stage_expects_the_padded_length(folders):
-    assert ranks.run(2, pipeline_shapes, folders()) == [[1024], [1024]]
+    assert ranks.run(2, pipeline_shapes, folders()) == [[1008], [1008]]
