@@ -190,8 +190,7 @@ class _Call:
         made = batch.schedule(request.wanted, mpu.get_data_parallel_world_size(), training)
         model.last_plan = made.summary
         rank = mpu.get_data_parallel_rank()
-        splits_responses = batch.splits_responses(made, request.wanted)
-        self.work = Work(batch, request, made.samples[rank], made.steps[rank], splits_responses)
+        self.work = Work(batch, request, made.samples[rank], made.steps[rank])
         # Tensor-parallel ranks all have the same results. These are the ranks that do not.
         self.groups = (
             mpu.get_data_parallel_group(with_context_parallel=True),

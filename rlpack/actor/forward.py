@@ -66,15 +66,14 @@ def actor_forward(
         UnsupportedError: The model would get this batch wrong.
     """
     gpt = unwrap(model)
-    vocab_size = vocab_size or getattr(gpt.config, "rlpack_vocab_size", gpt.vocab_size)
+    head = head_for(gpt, vocab_size, chunks)
     request = Request.of(packed.ragged, response_mask, temperature, fields)
     if not packed.token_ids.is_cuda:  # on a GPU the check would wait for the device
-        check_ids(packed.token_ids.numpy(), vocab_size)
+        check_ids(packed.token_ids.numpy(), head.vocab_size or gpt.vocab_size)
     if not gpt.post_process:
         return run_packed(model, packed)
 
     groups = gpt.pg_collection
-    head = Head(vocab_size=vocab_size, group=groups.tp, chunks=chunks)
     objective = None if loss_fn is None else as_objective(loss_fn)
     own = OwnTargets.of(Targets.of(packed, request), packed, groups.cp)
 
@@ -91,6 +90,12 @@ def actor_forward(
         whole = WholeLoss(objective, request, packed.ragged.starts, outputs.device)
         whole.confirm_per_token(outputs, scores.loss if packed.index.cp == 1 else None)
     return Loss(scores.loss, log_probs, entropy)
+
+
+def head_for(gpt: Any, vocab_size: int | None = None, chunks: ChunkTable | None = None) -> Head:
+    """The head of an unwrapped model. The other arguments are those of `actor_forward`."""
+    vocab_size = vocab_size or getattr(gpt.config, "rlpack_vocab_size", gpt.vocab_size)
+    return Head(vocab_size=vocab_size, group=gpt.pg_collection.tp, chunks=chunks)
 
 
 def unwrap(model: Any) -> Any:

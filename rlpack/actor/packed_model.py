@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Self, cast
 
@@ -13,22 +14,21 @@ from torch import Tensor, nn
 
 from rlpack.actor import export, mapping
 from rlpack.actor.gradients import Gradients, refuse_other_optimizers
+from rlpack.actor.last_layer import rows_to_compute
 from rlpack.actor.model import build_chunks
 from rlpack.actor.moe import RouterBalance
 from rlpack.actor.options import ModelOptions
-from rlpack.actor.parallel import current_device, join
+from rlpack.actor.parallel import join
 from rlpack.actor.passes import Pass
 from rlpack.errors import CallOrderError, ModelFileError, UnsupportedError
 from rlpack.models import hub, saving
 from rlpack.models.family import family_of
 from rlpack.models.layout import Layout
-from rlpack.ops.objective import KnownSlopes, Objective
-from rlpack.ops.scoring import OwnTargets, Scores, spread
-from rlpack.ops.whole_loss import WholeLoss
+from rlpack.ops.objective import Objective
+from rlpack.ops.scoring import OwnTargets, Scores
 from rlpack.packing.batch import Work
 from rlpack.packing.planner import Plan
 from rlpack.packing.request import Request
-from rlpack.packing.schedule import forward_only
 
 # A file holds about half of this.
 SAVE_BUCKET_BYTES = 4 * 2**30
@@ -217,45 +217,29 @@ class PackedModel(nn.Module):
         """
         self.check_parameters()
         if objective is None:
-            packing = work.batch.packing
-            same_count = packing.lockstep or packing.step_multiple > 1
-            steps = forward_only(work.steps, same_count=same_count)
-            scores = self._pass(None).run(replace(work, steps=steps))
+            scores = self._run(work.forward_only(), None)
             self.gradient_sums.sum_backward_of(scores.values)
             return scores
 
         if torch.is_inference_mode_enabled():
             raise CallOrderError("a backward pass cannot run within torch.inference_mode()")
-        if objective.whole_samples and work.splits_responses:
-            return self._run_split_samples(work, objective, router_loss)
         with contextlib.ExitStack() as stack:
             if router_loss:
                 counts = self._count_choices(work)
                 stack.enter_context(self._routers().balancing(counts, router_loss))
             stack.enter_context(self.gradient_sums.summing())
-            return self._pass(objective).run(work)
+            return self._run(work, objective)
 
-    def _run_split_samples(self, work: Work, objective: Objective, router_loss: float) -> Scores:
-        """All outputs first, then each sample's loss, then a pass that follows their slopes."""
-        with torch.no_grad():
-            scores = self.run(work)
-        groups = self.model.pg_collection
-        request = work.request
-        outputs = spread(scores.tokens, scores.values, len(request.wanted), groups.cp, groups.pp)
-
-        is_own_sample = np.isin(np.arange(len(work.batch.lengths)), work.samples)
-        own_request = replace(
-            request, wanted=request.wanted & is_own_sample.repeat(work.batch.lengths)
-        )
-        whole = WholeLoss(objective, own_request, work.batch.starts, current_device())
-        loss, metrics, slopes = whole.slopes(outputs)
-        self.run(replace(work, request=slopes), KnownSlopes(), router_loss)
-        # Each of these ranks has the whole loss, and their parts must add up to it.
-        own_part = loss / (groups.cp.size() * groups.pp.size())
-        return Scores(scores.tokens, scores.values, own_part, metrics)
-
-    def _pass(self, objective: Objective | None) -> Pass:
-        return Pass(self.chunks, self.options, self._score, self.outputs, objective)
+    def _run(self, work: Work, objective: Objective | None) -> Scores:
+        packing = self.packing
+        # Context-parallel ranks would trim differently, and then meet in different collectives.
+        may_vary = packing.spec.cp == 1 and not packing.spec.buckets
+        last_rows = None
+        if packing.trim and packing.layout == "thd" and may_vary:
+            parallel = self.options.parallel
+            shards = parallel.tp if parallel.sequence_parallel else 1
+            last_rows = partial(rows_to_compute, shards=shards, fp8=self.options.fp8)
+        return Pass(self.chunks, work, self._score, self.outputs, objective, last_rows).run()
 
     def _score(
         self, hidden: Tensor, weight: Tensor, own: OwnTargets, objective: Objective | None

@@ -85,6 +85,12 @@ def read_support(model: nn.Module, lm: Any) -> Support:
     return Support(type(lm).__name__, tuple(obstacles))
 
 
+def head_of(lm: Any) -> Any:
+    """A model's LM head, or else a classifier's last layer, or else None."""
+    head = lm.get_output_embeddings()
+    return getattr(lm, "score", None) if head is None else head
+
+
 def adapter_configs(model: nn.Module, lm: Any) -> list[Any]:
     """The configs of all PEFT adapters, active or not, on `lm` or on a wrapper around it."""
     configs: dict[int, Any] = {}

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from rlpack.ops.scoring import Scores
 from rlpack.packing.batch import MicroBatch
 
 
@@ -22,8 +23,10 @@ class State:
     tensors: dict[Hashable, Tensor] = field(default_factory=dict)
     gradients: dict[Hashable, Tensor] = field(default_factory=dict)
     """In fp32, since many pieces add to them."""
-    extra: Any = None
-    """Whatever else its runner needs to finish it, such as a kept piece's loss."""
+    scores: Scores | None = None
+    """A kept piece's results, which hold its graph."""
+    generators: Any = None
+    """The state of the random generators before a held piece ran."""
 
     def add_gradient(self, name: Hashable, gradient: Tensor) -> None:
         if name in self.gradients:

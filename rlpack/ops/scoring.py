@@ -36,7 +36,8 @@ class Scores:
 class ScoreSums:
     """The results of a pass so far."""
 
-    def __init__(self, outputs: int, device: torch.device) -> None:
+    def __init__(self, outputs: int, device: torch.device, *, keeps_graphs: bool) -> None:
+        self._keeps_graphs = keeps_graphs
         self._tokens = [np.zeros(0, np.int64)]
         self._values = [torch.zeros(outputs, 0, device=device)]
         self._loss = torch.zeros((), device=device)
@@ -45,10 +46,15 @@ class ScoreSums:
     def add(self, scores: Scores) -> None:
         """Count one micro-batch."""
         self._tokens.append(scores.tokens)
-        self._values.append(scores.values.to(self._loss.device))
-        self._metrics.join(scores.metrics)
+        values = scores.values if self._keeps_graphs else scores.values.detach()
+        self._values.append(values.to(self._loss.device))
         if scores.loss is not None:
-            self._loss += scores.loss.detach().to(self._loss.device)
+            self.add_loss(scores.loss, scores.metrics)
+
+    def add_loss(self, loss: Tensor, metrics: MetricSums) -> None:
+        """Count a loss that came without its scores."""
+        self._loss += loss.detach().to(self._loss.device)
+        self._metrics.join(metrics)
 
     def joined(self) -> Scores:
         """All of them as one, with a detached loss."""
@@ -57,14 +63,14 @@ class ScoreSums:
 
 
 class OwnTargets(NamedTuple):
-    """The targets that this context-parallel rank predicts, with equal predictions together."""
+    """The targets that this rank predicts, with equal predictions together."""
 
     targets: Targets
     chosen: Ints
     """Their places in `targets`."""
     rows: Ints
     """The row of the hidden states that predicts each."""
-    cp_group: dist.ProcessGroup | None
+    group: dist.ProcessGroup | None
     """The ranks that predict the others."""
 
     @classmethod
@@ -81,6 +87,20 @@ class OwnTargets(NamedTuple):
     @property
     def tokens(self) -> Ints:
         return self.targets.tokens[self.chosen]
+
+    @property
+    def ranks(self) -> int:
+        """How many share the micro-batch's targets."""
+        return 1 if self.group is None else self.group.size()
+
+    def none(self) -> "OwnTargets":
+        """The same micro-batch, with nothing to predict."""
+        return self._replace(chosen=self.chosen[:0], rows=self.rows[:0])
+
+    def within(self, rows: slice, group: dist.ProcessGroup) -> "OwnTargets":
+        """Those that these rows predict, where the others of `group` hold the other rows."""
+        is_own = (self.rows >= rows.start) & (self.rows < rows.stop)
+        return OwnTargets(self.targets, self.chosen[is_own], self.rows[is_own] - rows.start, group)
 
 
 def score_tokens(
@@ -126,14 +146,22 @@ def score_tokens(
 
 
 def score_values(
-    hidden: Tensor, weight: Tensor, own: OwnTargets, objective: Objective | None = None
+    hidden: Tensor,
+    weight: Tensor,
+    own: OwnTargets,
+    objective: Objective | None = None,
+    bias: Tensor | None = None,
 ) -> Scores:
     """A critic's value of the state before each target.
 
-    `weight` is [1, H]. The other arguments are those of `score_tokens`.
+    `weight` is [1, H], and `bias` [1]. The other arguments are those of `score_tokens`.
     """
     states = hidden.index_select(0, upload(own.rows, hidden.device))
-    return _with_loss(weight.float() @ states.float().T, own, objective)
+    with torch.autocast(hidden.device.type, enabled=False):
+        values = weight.float() @ states.float().T
+    if bias is not None:
+        values = values + bias
+    return _with_loss(values, own, objective)
 
 
 def spread(tokens: Ints, values: Tensor, count: int, *groups: dist.ProcessGroup) -> Tensor:
@@ -206,10 +234,10 @@ def _with_loss(values: Tensor, own: OwnTargets, objective: Objective | None) -> 
 def _with_sample_loss(values: Tensor, own: OwnTargets, objective: Objective) -> Scores:
     """Every context-parallel rank computes each whole loss, and differentiates its own tokens."""
     targets = own.targets
-    groups = [] if own.cp_group is None else [own.cp_group]
+    groups = [] if own.group is None else [own.group]
     outputs = spread(own.chosen, values, len(targets.tokens), *groups)
     fields = {name: field.to(values.device) for name, field in targets.request.fields.items()}
     loss, metrics = sum_over_samples(objective, outputs, fields, targets.sample_starts)
     # Only the value is shared out, so that the ranks' losses add up as their gradients do.
-    others_share = 1 - 1 / groups[0].size() if groups else 0
+    others_share = 1 - 1 / own.ranks
     return Scores(own.tokens, values, loss - others_share * loss.detach(), metrics)

@@ -3,18 +3,28 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 
 from rlpack.packing.ancestors import Ancestors
 from rlpack.packing.arrays import Bools, Ints, boundaries, ranges, upload
 from rlpack.packing.packed import Packed
-from rlpack.packing.pieces import Step
+from rlpack.packing.pieces import Action, Piece, Step
 from rlpack.packing.prefix import PrefixTree
 from rlpack.packing.ragged import Ragged
 from rlpack.packing.request import Request, Targets
-from rlpack.packing.schedule import Packing, Schedule, schedule
+from rlpack.packing.schedule import (
+    Packing,
+    Schedule,
+    forward_only,
+    in_groups,
+    in_lockstep,
+    schedule,
+    with_dummies,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +41,24 @@ class Batch:
     def starts(self) -> Ints:
         """[B + 1]: each sample's first token, then N."""
         return boundaries(self.lengths)
+
+    def tokens_of(self, samples: Ints) -> Ints:
+        """The numbers of all tokens of these samples."""
+        return ranges(self.starts[samples], self.lengths[samples])
+
+    def work(self, request: Request, training: bool) -> "Work":
+        """All of it for one rank."""
+        made = self.schedule(request.wanted, dp=1, training=training)
+        return Work(self, request, made.samples[0], made.steps[0])
+
+    def at_once(self, request: Request, device: torch.device) -> "MicroBatch":
+        """All of it as one micro-batch, whatever the budget."""
+        tree = self.tree(request.wanted)
+        piece = Piece.whole(tree.lengths, tree.order, tree.common).without_empty()
+        if not self.packing.cost.gains(piece):
+            piece = piece.unshared()
+        work = Work(self, request, np.arange(len(self.lengths)), [Step(Action.RUN, piece)])
+        return next(work.micro_batches(device))
 
     def schedule(self, wanted: Bools, dp: int, training: bool) -> Schedule:
         """The steps of each of `dp` ranks, to predict the wanted ones of the N tokens."""
@@ -54,17 +82,6 @@ class Batch:
             tree = PrefixTree.unshared(lengths)
         rows = np.maximum(lengths - 1, 0) if self.packing.trim else lengths
         return PrefixTree(rows, tree.order, np.maximum(tree.common - 1, 0))
-
-    def splits_responses(self, made: Schedule, wanted: Bools) -> bool:
-        """Whether a piece that waits predicts a wanted token, which may split its sample."""
-        wanted_before = boundaries(np.append(wanted, False).astype(np.int64))
-        for samples, steps in zip(made.samples, made.steps, strict=True):
-            for piece in (step.piece for step in steps if step.action.waits):
-                first_targets = self.starts[samples[piece.samples]] + piece.starts + 1
-                counts = wanted_before[first_targets + piece.lengths] - wanted_before[first_targets]
-                if counts.any():
-                    return True
-        return False
 
     def _lengths_to_last(self, wanted: Bools) -> Ints:
         # Token 0 is never wanted, so it stands for "none before".
@@ -95,8 +112,19 @@ class Work:
     samples: Ints
     """The batch's number for each sample that the steps name."""
     steps: list[Step]
-    splits_responses: bool
-    """On any rank. A loss over whole samples then needs all outputs before any gradient."""
+
+    def forward_only(self) -> "Work":
+        """The same rows without their backward passes."""
+        packing = self.batch.packing
+        same_count = packing.lockstep or packing.step_multiple > 1
+        return replace(self, steps=forward_only(self.steps, same_count=same_count))
+
+    def in_lockstep(self, group: dist.ProcessGroup | None = None) -> "Work":
+        """With the dummies that keep ranks in step where each has planned a batch of its own."""
+        everyone: list[Any] = [None] * dist.get_world_size(group)
+        dist.all_gather_object(everyone, [step.action for step in self.steps], group)
+        steps = with_dummies(self.steps, in_lockstep(everyone))
+        return replace(self, steps=in_groups(steps, self.batch.packing.step_multiple))
 
     def micro_batches(self, device: torch.device, cp_rank: int = 0) -> Iterator[MicroBatch]:
         """Pack each step as its turn comes."""

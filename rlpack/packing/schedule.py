@@ -134,9 +134,7 @@ def schedule(tree: PrefixTree, packing: Packing, dp: int, training: bool) -> Sch
     if packing.lockstep:
         kinds = in_lockstep([[step.action for step in rank] for rank in steps])
         steps = [with_dummies(rank, kinds) for rank in steps]
-    for rank in steps:
-        missing = round_up(max(len(rank), 1), packing.step_multiple) - len(rank)
-        rank += [Step(Action.RUN, Piece.empty())] * missing
+    steps = [in_groups(rank, packing.step_multiple) for rank in steps]
     return Schedule(samples, steps, _summarise(samples, steps, packing))
 
 
@@ -151,6 +149,12 @@ def forward_only(steps: Sequence[Step], *, same_count: bool) -> list[Step]:
         elif same_count:
             kept.append(Step(Action.RUN, Piece.empty()))
     return kept
+
+
+def in_groups(steps: list[Step], size: int) -> list[Step]:
+    """The steps, and dummies to fill the last of at least one group of this size."""
+    missing = round_up(max(len(steps), 1), size) - len(steps)
+    return steps + [Step(Action.RUN, Piece.empty())] * missing
 
 
 def in_lockstep(ranks: Sequence[Sequence[Action]]) -> list[Action]:

@@ -60,7 +60,6 @@ class Share(NamedTuple):
     episodes: Episodes
     steps: list[Step]
     """They number the episodes as the share does."""
-    splits_responses: bool
 
 
 class Place(NamedTuple):
@@ -233,7 +232,7 @@ class TrainWorker(RolloutWorker):
         batch = Batch(episodes.tokens.astype(np.int64), episodes.lengths, model.packing)
         temperature = self.config.rollout.temperature
         request = Request(episodes.trained.numpy(), temperature, episodes.fields)
-        work = Work(batch, request, np.arange(len(episodes)), share.steps, share.splits_responses)
+        work = Work(batch, request, np.arange(len(episodes)), share.steps)
         scores = model.run(work, objective, router_loss)
         if model.model.pg_collection.tp.rank() > 0:
             return None

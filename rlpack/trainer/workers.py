@@ -192,11 +192,10 @@ class Workers:
         batch = Batch(episodes.tokens, episodes.lengths, self._places[0].packing)
         trained = episodes.trained.numpy()
         made = batch.schedule(trained, dp, training)
-        splits_responses = batch.splits_responses(made, trained)
         shares = []
         token_numbers = []
         for members, steps in zip(made.samples, made.steps, strict=True):
-            shares.append(Share(episodes.select(members), steps, splits_responses))
+            shares.append(Share(episodes.select(members), steps))
             token_numbers.append(episodes.token_numbers(members))
 
         calls = []

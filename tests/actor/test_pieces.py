@@ -59,13 +59,13 @@ def test_those_batches_take_every_kind_of_step(folders, monkeypatch):
     from rlpack.actor.passes import Pass
 
     actions = set()
-    run = Pass.run
+    construct = Pass.__init__
 
-    def recording(self, work):
+    def recording(self, models, work, *others):
         actions.update(step.action for step in work.steps)
-        return run(self, work)
+        construct(self, models, work, *others)
 
-    monkeypatch.setattr(Pass, "run", recording)
+    monkeypatch.setattr(Pass, "__init__", recording)
     for seed, budget, _ in PARALLEL_CASES:
         actor, _ = trainable(Actor, folders(), Parallel(), recipe="none", max_tokens=budget)
         actor.backward(*arguments(forest(seed)))

@@ -14,7 +14,7 @@ from rlpack.errors import UnsupportedError
 from rlpack.integrations.transformers.backend import follow_masks
 from rlpack.integrations.transformers.probe import Probe
 from rlpack.models.sharing import Obstacle, Part, Support, Trait
-from rlpack.models.transformers_traits import adapter_configs, noise_settings, read_support
+from rlpack.models.transformers_traits import adapter_configs, head_of, noise_settings, read_support
 from rlpack.packing.cost import Cost
 from rlpack.packing.spec import Spec
 
@@ -23,11 +23,12 @@ logger = logging.getLogger(__name__)
 NEEDED = Part.HEAD | Part.ATTENTION
 
 
-@dataclass(frozen=True)
+@dataclass
 class Accepted:
-    """What each call needs to know of a model that passed. It does not keep the model alive."""
+    """What each call needs to know of a probed model. It does not keep the model alive."""
 
     fingerprint: tuple[Any, ...]
+    probed: Support
     configs: list[Any]
     """Every config that a layer may read its attention backend from."""
     cost: Cost
@@ -35,6 +36,15 @@ class Accepted:
     """The layers that may be random in training, and the attribute with the rate of each."""
     reuses_layers: bool
     """Whether one attention module runs several times in a pass, so that it names no one state."""
+    has_warned: bool = False
+
+    def warn_of_dropout(self) -> None:
+        """Say once that the model will share nothing in training, if that is so."""
+        dropout = None if self.has_warned else self.dropout(active_only=False)
+        self.has_warned = True
+        if dropout is not None:
+            message = "rlpack: %s has %s, so it shares no prefixes in training mode"
+            logger.warning(message, self.probed.model, dropout)
 
     def dropout(self, *, active_only: bool) -> Obstacle | None:
         """The first layer with a rate above 0. With `active_only`, it must be in training mode."""
@@ -70,7 +80,7 @@ def check(model: nn.Module, *, spec: Spec = Spec(recipe="none")) -> None:
         UnsupportedError: It names the model and what rlpack cannot do for it.
     """
     lm = language_model(model)
-    accept(model, lm, spec, lm.device)
+    accept(model, lm, spec, lm.device).warn_of_dropout()
 
 
 def language_model(model: nn.Module) -> Any:
@@ -87,46 +97,47 @@ def language_model(model: nn.Module) -> Any:
     )
 
 
-def accept(model: nn.Module, lm: Any, spec: Spec, device: torch.device) -> Accepted:
+def accept(
+    model: nn.Module, lm: Any, spec: Spec, device: torch.device, needs: Part = NEEDED
+) -> Accepted:
     """Check `model`, which is or wraps `lm` and takes its input on `device`.
 
     Raises:
-        UnsupportedError: rlpack would get the model wrong.
+        UnsupportedError: These parts of rlpack would get the model wrong.
     """
     if isinstance(model, DistributedDataParallel):
         # Beneath it, the probe needs no other rank.
         model = model.module
-    read_support(model, lm).require(NEEDED)
+    support = read_support(model, lm)
+    support.require(needs)
+    if head_of(lm) is None:  # the probe reads hidden states there
+        support.require(Part.HEAD)
 
     fingerprint = _fingerprint(model, lm)
     accepted = _accepted.get(model)
     if accepted is not None and accepted.fingerprint == fingerprint:
+        accepted.probed.require(needs)
         return accepted
 
     configs = _configs(lm)
     probe = Probe(model, lm, configs, spec.recipe)
     probe.run(device)
-    Support(type(lm).__name__, tuple(probe.obstacles)).require(NEEDED)
-    for layer in probe.attention_layers:
-        follow_masks(layer)
+    probed = Support(type(lm).__name__, tuple(probe.obstacles))
+    if probed.obstacle(Part.ATTENTION) is None:
+        for layer in probe.attention_layers:
+            follow_masks(layer)
 
     noise = [(weakref.ref(layer), name) for layer, name in noise_settings(lm)]
     reuses_layers = len(set(probe.attention_layers)) < len(probe.attention_layers)
-    accepted = Accepted(fingerprint, configs, _cost(lm), noise, reuses_layers)
-    dropout = accepted.dropout(active_only=False)
-    if dropout is not None:
-        logger.warning(
-            "rlpack: %s has %s, so it shares no prefixes in training mode",
-            type(lm).__name__,
-            dropout,
-        )
+    accepted = Accepted(fingerprint, probed, configs, cost_of(lm.config), noise, reuses_layers)
     _accepted[model] = accepted
+    probed.require(needs)
     return accepted
 
 
 def _fingerprint(model: nn.Module, lm: Any) -> tuple[Any, ...]:
     """Changes when the model gets another head or adapter, and must be probed again."""
-    head = lm.get_output_embeddings()
+    head = head_of(lm)
     adapters = [id(config) for config in adapter_configs(model, lm)]
     return id(head), "forward" in vars(head), tuple(head._forward_hooks), *adapters
 
@@ -140,9 +151,10 @@ def _configs(lm: nn.Module) -> list[Any]:
     return list(configs.values())
 
 
-def _cost(lm: Any) -> Cost:
+def cost_of(config: Any) -> Cost:
+    """The cost model for a transformers config."""
     try:
-        return Cost.from_config(lm.config.get_text_config(decoder=True))
+        return Cost.from_config(config.get_text_config(decoder=True))
     except (AttributeError, TypeError, RuntimeError):
         # The layers differ in shape. A cost only decides which prefixes are worth sharing.
         return Cost()

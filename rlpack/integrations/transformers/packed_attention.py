@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
@@ -11,6 +12,7 @@ from rlpack.integrations.transformers.backend import Mask
 from rlpack.ops.attention import attention
 from rlpack.ops.handover import Handover
 from rlpack.ops.runs import Runs
+from rlpack.ops.ulysses import split_by_heads, split_by_rows
 from rlpack.ops.window import Window, window_attention
 from rlpack.packing.ancestors import Ancestors
 from rlpack.packing.arrays import Ints
@@ -18,11 +20,23 @@ from rlpack.packing.packed import Packed
 
 
 class PackedAttention:
-    """Gives each layer the fast kernels, unless its window cuts a sample or it has dropout."""
+    """Gives each layer the fast kernels, unless its window cuts a sample or it has dropout.
+
+    With `ulysses`, each of those ranks runs the model on its `own_rows` of the batch.
+    """
 
     def __init__(
-        self, packed: Packed, handover: Handover = Handover(), ancestors: Ancestors | None = None
+        self,
+        packed: Packed,
+        handover: Handover = Handover(),
+        ancestors: Ancestors | None = None,
+        ulysses: dist.ProcessGroup | None = None,
     ) -> None:
+        self.ulysses = ulysses
+        self.own_rows = slice(0, packed.index.total)
+        if ulysses is not None:
+            size = packed.index.total // ulysses.size()
+            self.own_rows = slice(ulysses.rank() * size, (ulysses.rank() + 1) * size)
         self.packed = packed
         self.handover = handover
         self.runs = Runs.of(packed.index, ancestors=ancestors)
@@ -30,6 +44,17 @@ class PackedAttention:
         # Keyed by a mask's rule. The mask itself refers to this object, and a cycle would keep
         # device memory until the next garbage collection.
         self.windows: dict[tuple[Any, torch.device], Window] = {}
+
+    def model_inputs(self) -> dict[str, Any]:
+        """The arguments with which a model runs this rank's rows."""
+        input_ids = self.packed.input_ids[:, self.own_rows].long()
+        return {
+            "input_ids": input_ids,
+            "position_ids": self.packed.position_ids[:, self.own_rows],
+            # Without a mask, transformers would search the positions for samples by itself.
+            "attention_mask": torch.ones_like(input_ids, dtype=torch.bool),
+            "use_cache": False,
+        }
 
     def __call__(
         self,
@@ -49,6 +74,8 @@ class PackedAttention:
         value_width = value.shape[-1]
         width = max(key.shape[-1], value_width)
         query, key, value = (_widened(x, width) for x in (query, key, value))
+        if self.ulysses is not None:
+            query, key, value = (split_by_heads(x, self.ulysses) for x in (query, key, value))
         key = self.handover.pooled((module, "key"), key)
         value = self.handover.pooled((module, "value"), value)
 
@@ -57,6 +84,8 @@ class PackedAttention:
             out = window_attention(query, key, value, window, scaling, dropout)
         else:
             out = attention(query, key, value, self.runs, scaling)
+        if self.ulysses is not None:
+            out = split_by_rows(out, self.ulysses)
         return out if width == value_width else out[..., :value_width].contiguous()
 
     def _cuts_samples(self, mask: Mask) -> bool:

@@ -23,6 +23,7 @@ from torch.overrides import TorchFunctionMode
 
 from rlpack.integrations.transformers.backend import Mask, attending
 from rlpack.models.sharing import Obstacle, Trait
+from rlpack.models.transformers_traits import head_of
 from rlpack.ops.patching import replaced
 from rlpack.packing.spec import Spec
 
@@ -63,7 +64,7 @@ class Probe:
         in_order = torch.arange(self.rows, device=device)
         generator = torch.Generator().manual_seed(0)
         shuffled = torch.randperm(self.rows, generator=generator, device="cpu").to(device)
-        vocab_size = self.lm.get_output_embeddings().out_features
+        vocab_size = self.lm.config.get_text_config(decoder=True).vocab_size
         # Special tokens lie at either end of a vocabulary.
         tokens = (vocab_size // 4 + in_order) % vocab_size
         other_tail = torch.where(in_order < SAMPLE_ROWS, tokens, (tokens + MIN_ROWS) % vocab_size)
@@ -90,7 +91,7 @@ class Probe:
 
     def _states(self, tokens: Tensor, positions: Tensor, **inputs: Tensor) -> Tensor:
         """[rows, hidden]: what the head is given, in order of position."""
-        head = self.lm.get_output_embeddings()
+        head = head_of(self.lm)
         own_forward = vars(head).get("forward")
         head_inputs = []
 

@@ -5,20 +5,22 @@ of that call its attention backend and its LM head are rlpack's.
 """
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from rlpack.errors import InputError
 from rlpack.integrations.transformers.backend import attending
-from rlpack.integrations.transformers.checking import accept, language_model
+from rlpack.integrations.transformers.checking import NEEDED, accept, language_model
 from rlpack.integrations.transformers.packed_attention import PackedAttention
+from rlpack.models.sharing import Part
+from rlpack.models.transformers_traits import head_of
 from rlpack.ops.chunks import ChunkTable
 from rlpack.ops.head import Head, LogProbs
 from rlpack.ops.objective import Objective
 from rlpack.ops.patching import replaced
-from rlpack.ops.scoring import OwnTargets, Scores, score_tokens, spread
+from rlpack.ops.scoring import OwnTargets, Scores, score_tokens, score_values, spread
 from rlpack.packing.arrays import Bools, Ints
 from rlpack.packing.packed import preprocess_thd
 from rlpack.packing.request import Request, Targets, check_ids
@@ -76,6 +78,10 @@ class Scorer:
         InputError: The spec asks for context parallelism.
     """
 
+    outputs: ClassVar[int] = 2
+    """How many numbers it gives for a token: the log-prob and the entropy."""
+    needs: ClassVar[Part] = NEEDED
+
     def __init__(
         self, model: nn.Module, spec: Spec, chunks: ChunkTable | None, device: torch.device
     ) -> None:
@@ -84,16 +90,18 @@ class Scorer:
                 f"a transformers model has no context parallelism, but cp is {spec.cp}"
             )
         self.lm = language_model(model)
-        self.accepted = accept(model, self.lm, spec, device)
+        self.accepted = accept(model, self.lm, spec, device, self.needs)
+        self.accepted.warn_of_dropout()
         self.can_share = self.accepted.dropout(active_only=True) is None
-        self._layer = self.lm.get_output_embeddings()
+        self._layer = head_of(self.lm)
+        self._has_own_forward = "forward" in vars(self._layer)
         self._head = Head(chunks=chunks)
 
     def check_ids(self, ids: Ints, wanted: Bools) -> None:
         """Raise an `InputError` for a token that the model cannot read, or cannot predict."""
         check_ids(ids, self.lm.config.get_text_config(decoder=True).vocab_size)
-        # Some models read tokens that they cannot write.
-        check_ids(ids[wanted], self._layer.out_features)
+        if Part.HEAD in self.needs:  # some models read tokens that they cannot write
+            check_ids(ids[wanted], self._layer.out_features)
 
     def score(
         self,
@@ -103,30 +111,18 @@ class Scorer:
         objective: Objective | None = None,
     ) -> Scores:
         """Call the model, or a wrapper of it, once. With an objective only the loss has a graph."""
-        layer = self._layer
-        has_own_forward = "forward" in vars(layer)
         scored: list[Scores] = []
 
         @torch.compiler.disable  # a compiled model must not trace the NumPy in it
         def head(hidden: Tensor) -> Tensor:
-            dtype = _head_dtype(self.lm, layer.weight, has_own_forward)
-            weight = layer.weight.to(dtype)
-            scores = score_tokens(hidden[0].to(dtype), weight, own, self._head, objective)
+            scores = self._score(hidden[0], own, objective)
             scored.append(scores)
             result = scores.values if scores.loss is None else scores.loss
             # Shaped as logits are. Not a view, on which FSDP warns that its hook may be lost.
             return result.reshape(1, -1, 1).clone()
 
-        packed = attention.packed
-        with attending(self.accepted.configs, attention), replaced(layer, "forward", head):
-            passed = model(
-                input_ids=packed.input_ids.long(),
-                position_ids=packed.position_ids,
-                # Without a mask, transformers would search the positions for samples by itself.
-                attention_mask=torch.ones_like(packed.input_ids, dtype=torch.bool),
-                use_cache=False,
-                return_dict=True,
-            ).logits
+        with attending(self.accepted.configs, attention), replaced(self._layer, "forward", head):
+            passed = model(**attention.model_inputs(), return_dict=True).logits
 
         # A wrapper may have rounded its output, yet its hooks must see the gradient. So the values
         # come straight from the head, and the gradient goes through the wrappers.
@@ -137,6 +133,21 @@ class Scorer:
             return replace(scores, values=values)
         loss = scores.loss.detach() + only_gradient.sum()
         return replace(scores, values=scores.values.detach(), loss=loss)
+
+    def _score(self, hidden: Tensor, own: OwnTargets, objective: Objective | None) -> Scores:
+        dtype = _head_dtype(self.lm, self._layer.weight, self._has_own_forward)
+        weight = self._layer.weight.to(dtype)
+        return score_tokens(hidden.to(dtype), weight, own, self._head, objective)
+
+
+class ValueScorer(Scorer):
+    """For a critic: a model for token classification with one label."""
+
+    outputs = 1
+    needs = Part.ATTENTION
+
+    def _score(self, hidden: Tensor, own: OwnTargets, objective: Objective | None) -> Scores:
+        return score_values(hidden, self._layer.weight, own, objective, self._layer.bias)
 
 
 def _head_dtype(lm: Any, weight: Tensor, has_own_forward: bool) -> torch.dtype:
