@@ -41,3 +41,32 @@ def folders(tmp_path_factory):
         return made[key]
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def chat_models(tmp_path_factory):
+    """chat_models(family, **config) is a saved random model with a tokenizer for digits."""
+    from tokenizers import Tokenizer, decoders, models
+    from transformers import PreTrainedTokenizerFast
+
+    from tests import reference
+
+    def folder(family="llama", **changes):
+        path = tmp_path_factory.mktemp(family)
+        tokens = [*"0123456789", "<end>", *(f"<{number}>" for number in range(117))]
+        ids = {token: number for number, token in enumerate(tokens)}
+        digits = Tokenizer(models.BPE(ids, merges=[]))
+        digits.decoder = decoders.Fuse()
+        tokenizer = PreTrainedTokenizerFast(tokenizer_object=digits, eos_token="<end>")
+        tokenizer.pad_token = tokenizer.eos_token
+        tokenizer.chat_template = "{% for message in messages %}{{ message.content }}{% endfor %}"
+        tokenizer.save_pretrained(path)
+        sizes = dict(vocab_size=len(tokens), eos_token_id=ids["<end>"], num_hidden_layers=2)
+        return reference.save_model(path, family, **sizes | changes)
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def chat_model(chat_models):
+    return chat_models()

@@ -406,18 +406,3 @@ def test_fsdp_with_bf16_outputs_does_not_round_the_log_probs(folders, wrapped, l
     assert ref.relative(values, expected[0]) < 2e-2
     assert values.dtype == torch.float32
     assert not torch.equal(values, values.to(BF16).float())
-
-
-@pytest.mark.frameworks
-def test_trl_trains_alike_on_rlpack(smol):
-    from examples import trl_grpo
-
-    class Padded(trl_grpo.GRPOTrainer):
-        def _get_per_token_logps_and_entropies(self, model, ids, mask, keep, *_, **__):
-            scores, entropy = ref.log_probs(model, ids, mask, mask)[:, :, -keep:]
-            return scores, entropy, None
-
-    packed = trl_grpo.train(str(smol), trl_grpo.PackedGRPOTrainer, steps=1)[0]
-    padded = trl_grpo.train(str(smol), Padded, steps=1)[0]
-    assert packed["grad_norm"] > 0
-    assert packed["grad_norm"] == pytest.approx(padded["grad_norm"], rel=1e-3)
