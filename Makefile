@@ -4,8 +4,10 @@ PYTHON_LATEST ?= python3.12
 JOBS ?= 2
 ARGS ?=
 BIN := .venv/bin
+# Runs a command in a network namespace that has only loopback. Linux only.
+OFFLINE := unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh
 
-.PHONY: setup train test test-slow test-latest test-gpu docs lint peers frameworks bench bench-gpu
+.PHONY: setup train test test-slow test-latest test-gpu verl-job docs lint peers frameworks bench bench-gpu
 
 # $(call environment,FOLDER,PYTHON,PINS)
 define environment
@@ -19,6 +21,9 @@ endef
 	$(call environment,.venv,$(PYTHON),$<)
 .venv-frameworks/.done: requirements/frameworks.txt pyproject.toml
 	$(call environment,.venv-frameworks,$(PYTHON),$<)
+.peers/previous/.done: requirements/previous.txt | .venv-frameworks/.done
+	.venv-frameworks/bin/python -m pip install --quiet --no-deps --upgrade --target $(@D) -r $<
+	touch $@
 .venv-latest/.done: requirements/latest.txt pyproject.toml
 	$(call environment,.venv-latest,$(PYTHON_LATEST),$<)
 .peers/.done: requirements/peers.txt requirements/isolated.txt | .venv/.done
@@ -28,7 +33,7 @@ endef
 
 setup: .venv/.done
 peers: .peers/.done
-frameworks: .venv-frameworks/.done
+frameworks: .venv-frameworks/.done .peers/previous/.done
 
 train: setup
 	$(BIN)/rlpack train $(ARGS)
@@ -36,12 +41,16 @@ train: setup
 test: setup peers frameworks
 	$(BIN)/pytest -n $(JOBS) --dist worksteal $(ARGS)
 	.venv-frameworks/bin/pytest -n $(JOBS) -m frameworks tests/integrations
+	PYTHONPATH=.peers/previous .venv-frameworks/bin/pytest -n $(JOBS) -m frameworks -k verl tests/integrations
 
 test-slow: setup
 	$(BIN)/pytest -m slow $(ARGS)
 
 test-latest: .venv-latest/.done
 	.venv-latest/bin/pytest -n $(JOBS) tests/actor tests/packing $(ARGS)
+
+verl-job: frameworks
+	$(OFFLINE) .venv-frameworks/bin/pytest -m verl_job tests/verl_on_cpu $(ARGS)
 
 docs: setup
 	$(BIN)/python docs/build_api.py

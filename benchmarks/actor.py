@@ -1,13 +1,15 @@
 """The actor's update, planning and packing included, beside its peers on the same model."""
 
 import argparse
+import contextlib
 import dataclasses
 import random
 import statistics
+import tempfile
 from functools import partial
 
 import torch
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks import workloads
 from benchmarks.baselines import PrefixGrouped, Verl, token_loss
@@ -48,8 +50,18 @@ def smol_config(layers):
     )
 
 
-def workload(name, config, options):
-    count = max(1, round(workloads.SIZES[name].groups * options.scale))
+@contextlib.contextmanager
+def saved_model(config):
+    """A folder with a random model and SmolLM2's tokenizer."""
+    with tempfile.TemporaryDirectory() as folder:
+        torch.manual_seed(0)
+        AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+        AutoTokenizer.from_pretrained(workloads.SMOL).save_pretrained(folder)
+        yield folder
+
+
+def workload(name, config, options, groups=None):
+    count = max(1, round((groups or workloads.SIZES[name].groups) * options.scale))
     files = options.gsm8k, options.tau_bench
     return workloads.make(name, count, config.vocab_size, options.seed, *files)
 

@@ -48,6 +48,9 @@ class Sample(NamedTuple):
     trained: np.ndarray
     group: int
     advantage: float
+    """Random."""
+    real_advantage: float | None
+    """From the rewards in the workload's file."""
 
 
 class Tensors(NamedTuple):
@@ -79,6 +82,12 @@ class Workload:
     def lengths(self):
         return np.array([len(sample.ids) for sample in self.samples])
 
+    def with_real_advantages(self):
+        """The same samples, with the advantages from their file where there is one."""
+        if self.samples[0].real_advantage is None:
+            return self
+        return Workload([s._replace(advantage=s.real_advantage) for s in self.samples])
+
     def limit(self):
         """Tokens over distinct tokens: what sharing could gain if it cost nothing."""
         ids = np.concatenate([sample.ids for sample in self.samples])
@@ -91,25 +100,31 @@ def make(name, count, vocab, seed, gsm8k=None, tau_bench=None, full_length=False
     rng = np.random.default_rng(seed)
     shrink = 1 if full_length else SIZES[name].shrink
     source = _Random(rng, vocab)
+    shots = SHOTS if name == "few-shot" else 0
+    rewards = None
     if name == "long-doc":
         groups = [source.group(24000, 4000, size=8) for _ in range(count)]
     elif name == "long-cot":
         groups = [source.group(170, 4000, size=16) for _ in range(count)]
+    elif name in ("episodes", "turns") and tau_bench:
+        groups, rewards = _tau_bench(tau_bench, count, rng)
     elif name in ("episodes", "turns"):
-        groups = _tau_bench(tau_bench, count, rng) if tau_bench else source.episodes(count)
+        groups = source.episodes(count)
+    elif gsm8k:
+        groups, rewards = _gsm8k(gsm8k, count, shots, rng)
     else:
-        shots = SHOTS if name == "few-shot" else 0
-        groups = _gsm8k(gsm8k, count, shots, rng) if gsm8k else source.gsm8k(count, shots)
+        groups = source.gsm8k(count, shots)
 
     samples = []
     for group, conversations in enumerate(groups):
-        for conversation in conversations:
+        for trial, conversation in enumerate(conversations):
+            real = None if rewards is None else rewards[group][trial] - np.mean(rewards[group])
             messages = [Message(ids[::shrink] % vocab, trained) for ids, trained in conversation]
             advantage = float(rng.normal())
             for part in _each_turn(messages) if name == "turns" else [messages]:
                 ids = np.concatenate([message.ids for message in part])
                 trained = np.concatenate([np.full(len(ids), trained) for ids, trained in part])
-                samples.append(Sample(ids, trained, group, advantage))
+                samples.append(Sample(ids, trained, group, advantage, real))
     return Workload([samples[i] for i in rng.permutation(len(samples))])
 
 
@@ -181,7 +196,8 @@ def _gsm8k(path, count, shots, rng):
         texts = [row[solver]["solution"] + tokenizer.eos_token for solver in SOLVERS]
         responses = tokenizer(texts).input_ids
         groups.append([[prompt, Message(np.array(response), True)] for response in responses])
-    return groups
+    rewards = [[float(row[solver]["is_correct"]) for solver in SOLVERS] for row in rows[shots:]]
+    return groups, rewards
 
 
 def _tau_bench(path, count, rng):
@@ -196,7 +212,9 @@ def _tau_bench(path, count, rng):
 
     tasks = sorted({episode["task_id"] for episode in episodes})
     groups = []
+    rewards = []
     for task in rng.choice(tasks, count, replace=False):
-        trials = [episode["traj"] for episode in episodes if episode["task_id"] == task]
-        groups.append([[encoded(message) for message in trial] for trial in trials])
-    return groups
+        trials = [episode for episode in episodes if episode["task_id"] == task]
+        groups.append([[encoded(message) for message in trial["traj"]] for trial in trials])
+        rewards.append([trial["reward"] for trial in trials])
+    return groups, rewards

@@ -19,6 +19,7 @@ multiprocessing.set_forkserver_preload(
         "rlpack.actor.optimizer",
         "transformers.models.llama.modeling_llama",
         "tests.reference",
+        "tests.verl_on_cpu.workers",  # passed over where verl is not installed
     ]
 )
 
@@ -35,13 +36,13 @@ def _rank(rank, count, folder, function, args):
     dist.destroy_process_group()
 
 
-def run(count, function, *args):
+def run(count, function, *args, timeout=150):
     """Each rank's result."""
     with tempfile.TemporaryDirectory() as folder:
         ranks = torch.multiprocessing.start_processes(
             _rank, (count, folder, function, args), count, join=False, start_method="forkserver"
         )
-        deadline = time.monotonic() + 150
+        deadline = time.monotonic() + timeout
         while not ranks.join(timeout=1):
             if time.monotonic() > deadline:
                 for process in ranks.processes:

@@ -37,14 +37,17 @@ def private_environment() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def connect(address: str | None, slots: int) -> Iterator[Any]:
-    """Join a cluster, or start a private one with room for `slots` workers, whatever the cores."""
+def connect(address: str | None, slots: int, logical_gpus: int | None = None) -> Iterator[Any]:
+    """Join a cluster, or start a private one with room for `slots` workers, whatever the cores.
+
+    A private one offers the machine's GPUs, unless `logical_gpus` says how many to pretend.
+    """
     own_home = os.environ.get("HOME", str(Path.home()))
     options: dict[str, Any] = {"logging_level": logging.ERROR}
     if is_local(address):
         options["_node_ip_address"] = "127.0.0.1"
     if address is None:
-        options |= {"include_dashboard": False, "num_cpus": slots}
+        options |= {"include_dashboard": False, "num_cpus": slots, "num_gpus": logical_gpus}
         environment = private_environment()
     else:
         environment = environment_with(LOCAL if is_local(address) else {})

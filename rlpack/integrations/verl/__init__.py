@@ -1,4 +1,4 @@
-"""rlpack in verl 0.9.1. Importing this changes nothing; `enable()`, or importing `.on`, does."""
+"""rlpack in verl. Importing this changes nothing; `enable()`, or importing `.on`, does."""
 
 from rlpack.integrations.verl.packers import (
     postprocess_bshd,

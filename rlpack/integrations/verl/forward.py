@@ -1,68 +1,66 @@
-"""rlpack's forward pass behind the signatures that verl's Megatron engine calls."""
+"""rlpack's head, for Megatron batches that stay in verl's own micro-batches and share nothing."""
 
 import functools
 import sys
 from collections.abc import Callable
+from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import Any
 
-import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from rlpack.actor.forward import actor_forward, run_packed, unwrap
-from rlpack.errors import InputError, UnsupportedError
+from rlpack.actor.traits import support_of
+from rlpack.integrations.notices import first_that_holds, say
 from rlpack.integrations.verl import packers
+from rlpack.integrations.verl.batches import LOGIT_OPTIONS
 from rlpack.integrations.verl.calls import named_arguments
-from rlpack.integrations.verl.choice import choose, current_choice, first_that_holds, say
+from rlpack.integrations.verl.megatron import spec_of
+from rlpack.integrations.verl.samples import temperature_of, where_set
+from rlpack.models.sharing import Part
 from rlpack.ops.patching import replaced
-from rlpack.packing.arrays import ranges, upload
-from rlpack.packing.packed import preprocess_bshd, preprocess_thd
-from rlpack.packing.ragged import Ragged
-from rlpack.packing.recipes import RECIPES
-from rlpack.packing.spec import Spec
+from rlpack.packing.arrays import upload
+from rlpack.packing.packed import Packed, preprocess_bshd, preprocess_thd
 
-WIDEST_RECIPE = "nvfp4"
-LEAST_TEMPERATURE = 1e-8  # verl's own floor
+_head_obstacle: ContextVar[str | None] = ContextVar("head_obstacle", default=None)
+
+
+def forward_backward_batch(original: Callable[..., Any], engine: Any, *args: Any) -> Any:
+    """verl's method. Its stages must all pack alike, though only the last one can see the head."""
+    gpt = unwrap(engine.module[-1])
+    stages: list[str | None] = [None] * gpt.pg_collection.pp.size()
+    dist.all_gather_object(stages, _own_head_obstacle(gpt), gpt.pg_collection.pp)
+    token = _head_obstacle.set(stages[-1])
+    try:
+        return original(engine, *args)
+    finally:
+        _head_obstacle.reset(token)
 
 
 def model_forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """As in verl, entry t is for token t + 1. Entries outside the loss mask are 0."""
     call = named_arguments(original, args, kwargs)
     gpt = unwrap(call.model)
-    planned = current_choice.get()
-    choice = planned or choose([gpt])
-    not_ours = _call_obstacle(call) or choice.not_ours
-    if not_ours:
-        if planned is not None and planned.sharing is not None:
-            raise UnsupportedError(
-                f"rlpack planned this batch for shared prefixes, which {not_ours} rules out"
-            )
-        say(f"verl's forward is in use, with rlpack's packing, because of {not_ours}")
+    obstacle = _obstacle(gpt, call)
+    if obstacle is not None:
+        say(f"verl computes its own logits, because of {obstacle}")
         return original(*args, **kwargs)
 
-    cp_group = gpt.pg_collection.cp
-    spec = _spec(gpt, call)
-    if call.data_format == "thd":
-        not_shared = choice.not_shared
-        sharing = choice.sharing or False
-        packed = preprocess_thd(call.input_ids, None, spec, cp_group.rank(), share_prefix=sharing)
-    else:
-        not_shared = "the BSHD layout"
-        packed = preprocess_bshd(call.input_ids, None, spec, cp_group.rank())
-    if not_shared:
-        say(f"rlpack's forward is in use, without shared prefixes, because of {not_shared}")
-    else:
-        say("rlpack's forward is in use, with shared prefixes")
-
+    packed = _pack(gpt, call)
     if not gpt.post_process:
         return run_packed(call.model, packed)
     if call.value_model:
-        return packed.unpack(run_packed(call.model, packed).squeeze(-1), group=cp_group)
+        values = run_packed(call.model, packed).squeeze(-1)
+        return packed.unpack(values, group=gpt.pg_collection.cp)
 
     ragged = packed.ragged
     inputs = call.logits_processor_args
-    response_mask = _response_mask(ragged, inputs)
-    temperature = _temperature(ragged, inputs["temperature"])
+    wanted = where_set(ragged, inputs["loss_mask"], inputs["response_attention_mask"])
+    response_mask = ragged.restore(upload(wanted, packed.device))
+    temperature = temperature_of(ragged.tokens(inputs["temperature"]).roll(1))
+    if isinstance(temperature, Tensor):
+        temperature = ragged.restore(temperature)
     scores: Any = actor_forward(call.model, packed, response_mask, temperature=temperature)
     outputs = {"log_probs": scores.log_probs}
     if call.logits_processor.keywords["calculate_entropy"]:
@@ -70,73 +68,38 @@ def model_forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> An
     return {name: ragged.restore(output.values().roll(-1)) for name, output in outputs.items()}
 
 
-def _call_obstacle(call: SimpleNamespace) -> str | None:
+def _obstacle(gpt: Any, call: SimpleNamespace) -> str | None:
     processor = call.logits_processor
     options = getattr(processor, "keywords", {})
     processor_name = getattr(getattr(processor, "func", None), "__name__", "")
     is_verls_own = processor_name == "_lm_head_logits_processor"
     is_plain_critic = call.value_model and processor is None
     is_dynamic = call.local_cp_size is not None or call.router_padding_mask is not None
-    reasons = {
+    reasons = {f"{name}=True": options.get(name) for name in LOGIT_OPTIONS}
+    reasons |= {
         "vision input": call.vision_model or call.multi_modal_inputs,
         "multi-token prediction": call.mtp_enable_train,
-        "distillation": options.get("distillation_use_topk") or options.get("distillation_only"),
-        "calculate_sum_pi_squared": options.get("calculate_sum_pi_squared"),
         "a custom logits processor": not is_verls_own and not is_plain_critic,
         "dynamic context parallelism": is_dynamic,
         "contiguous context parallelism": call.cp_layout != "zigzag",
+        "router_replay": getattr(gpt.config, "moe_enable_routing_replay", False),
+        "batch_invariant=True": getattr(gpt.config, "batch_invariant_mode", False),
     }
-    return first_that_holds(reasons)
+    return first_that_holds(reasons) or _head_obstacle.get() or _own_head_obstacle(gpt)
 
 
-def _spec(gpt: Any, call: SimpleNamespace) -> Spec:
-    is_thd = call.data_format == "thd"
-    total_multiple = call.pad_to_length_bucket if is_thd else None
-    fixed_width = None if is_thd else call.forced_max_seqlen
-    return Spec(
-        recipe=_recipe(gpt.config),
-        tp=gpt.pg_collection.tp.size(),
-        cp=gpt.pg_collection.cp.size(),
-        sequence_parallel=gpt.config.sequence_parallel,
-        total_multiple=total_multiple or 1,
-        buckets=(fixed_width,) if fixed_width else (),
-    )
+def _own_head_obstacle(gpt: Any) -> str | None:
+    obstacle = support_of(gpt).obstacle(Part.HEAD)
+    return None if obstacle is None else str(obstacle)
 
 
-def _recipe(config: Any) -> str:
-    if config.fp4:
-        return "nvfp4"
-    if not config.fp8:
-        return "none"
-    name = getattr(config.fp8_recipe, "value", config.fp8_recipe)  # an enum, or its text
-    return name if name in RECIPES else WIDEST_RECIPE
-
-
-def _temperature(ragged: Ragged, given: Tensor) -> float | Tensor:
-    """One number if it can be, since only then do samples share their predictions."""
-    each = ragged.tokens(given).roll(1).clamp(min=LEAST_TEMPERATURE)
-    if (each == each[0]).all():
-        return float(each[0])
-    return ragged.restore(each)
-
-
-def _response_mask(ragged: Ragged, inputs: dict[str, Any]) -> Tensor | None:
-    """verl's loss mask covers the end of each sample: jagged, or padded beside its own mask."""
-    loss_mask = inputs.get("loss_mask")
-    padding_mask = inputs.get("response_attention_mask")
-    if loss_mask is None or (not loss_mask.is_nested and padding_mask is None):
-        return None
-    responses = Ragged.of(loss_mask, None if loss_mask.is_nested else padding_mask)
-    same_count = len(responses.lengths) == len(ragged.lengths)
-    if not same_count or (responses.lengths > ragged.lengths).any():
-        raise InputError(
-            f"loss_mask has lengths {responses.lengths}, but input_ids has {ragged.lengths}"
-        )
-    response_starts = ragged.starts[1:] - responses.lengths
-    places = upload(ranges(response_starts, responses.lengths), loss_mask.device)
-    whole = torch.zeros(ragged.starts[-1], dtype=torch.bool, device=loss_mask.device)
-    whole[places] = responses.tokens(loss_mask).bool()
-    return ragged.restore(whole)
+def _pack(gpt: Any, call: SimpleNamespace) -> Packed:
+    cp_rank = gpt.pg_collection.cp.rank()
+    if call.data_format == "thd":
+        spec = spec_of(gpt, total_multiple=call.pad_to_length_bucket or 1)
+        return preprocess_thd(call.input_ids, None, spec, cp_rank)
+    spec = spec_of(gpt, buckets=(call.forced_max_seqlen,) if call.forced_max_seqlen else ())
+    return preprocess_bshd(call.input_ids, None, spec, cp_rank)
 
 
 def masked_forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -1,16 +1,24 @@
-"""Put rlpack's functions in place of verl's, and take them out again."""
+"""Put rlpack's functions in place of verl's, and take them out again.
+
+verl's engine registry does not reach: the trainer, and a critic's engine, exist before verl loads
+the library that names this module. So methods are replaced on their classes.
+"""
 
 import contextlib
 import sys
+from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 from rlpack.errors import VersionError
+from rlpack.integrations.notices import say
 from rlpack.integrations.verl import packers
 from rlpack.integrations.verl.calls import around
 
-VERSION = "0.9.1"
+VERSIONS = ("0.9.1", "0.10.0")
+PACKERS_VERSION = "0.9.1"  # later packers take other arguments
 PACKERS = (
     "preprocess_packed_seqs",
     "postprocess_packed_seqs",
@@ -23,79 +31,98 @@ PACKERS = (
 )
 
 Swaps = list[tuple[Any, Any]]
-_undo: contextlib.ExitStack | None = None
+_undo = contextlib.ExitStack()
 
 
-def enable() -> None:
+def enable(*, skip_samples: bool = True) -> None:
     """Turn rlpack on in this process.
+
+    Args:
+        skip_samples: Whether an update leaves out the samples that cannot change it.
 
     Raises:
         VersionError: verl is missing, is another version, or runs on an NPU. Nothing has changed.
     """
-    global _undo
-    if _undo is not None:
-        return
-    _check_verl()
-    from rlpack.integrations.verl import choice
+    installed = _check_verl()
+    disable()
+    from rlpack.integrations.verl.batches import forward_backward_batch
+    from rlpack.integrations.verl.fsdp import FsdpEngine
 
-    swaps = _swaps()
-    engine = import_module("verl.workers.engine.megatron.transformer_impl").MegatronEngine
-    stock_method = engine.forward_backward_batch
+    engines = import_module("verl.workers.engine")
+    ours = partial(forward_backward_batch, FsdpEngine, skip_samples)
+    _wrap(engines.FSDPEngine, "forward_backward_batch", ours)
 
-    _undo = contextlib.ExitStack()
-    _rebind(swaps)
-    _undo.callback(_rebind, [(ours, theirs) for theirs, ours in swaps])
-    engine.forward_backward_batch = around(stock_method, choice.forward_backward_batch)
-    _undo.callback(setattr, engine, "forward_backward_batch", stock_method)
-    choice.say("on, in place of verl's packers, micro-batch planner and Megatron forward")
+    if engines.MegatronEngine is not None:
+        from rlpack.integrations.verl import forward
+        from rlpack.integrations.verl.megatron import MegatronEngine
+
+        # The inner one, which only a batch that falls back reaches.
+        _wrap(engines.MegatronEngine, "forward_backward_batch", forward.forward_backward_batch)
+        ours = partial(forward_backward_batch, MegatronEngine, skip_samples)
+        _wrap(engines.MegatronEngine, "forward_backward_batch", ours)
+        _swap_megatron_functions(with_packers=installed == PACKERS_VERSION)
+
+    try:
+        trainer = import_module("verl.trainer.ppo.v1.trainer_base").PPOTrainer
+    except ImportError as error:  # it needs packages that verl does not require
+        say(f"batches keep verl's order, since its default trainer cannot be loaded: {error}")
+    else:
+        from rlpack.integrations.verl import balancing
+
+        _wrap(trainer, "_balance_batch", balancing.balance_batch)
+        _wrap(trainer, "_update_actor", partial(balancing.update_actor, skip_samples))
+    say(f"on, in verl {installed}")
 
 
 def disable() -> None:
     """Give verl its own functions back."""
-    global _undo
-    if _undo is not None:
-        _undo.close()
-        _undo = None
+    _undo.close()
 
 
-def _check_verl() -> None:
+def _check_verl() -> str:
     try:
         installed = version("verl")
     except PackageNotFoundError:
         installed = "none"
-    if installed != VERSION:
+    if installed not in VERSIONS:
         raise VersionError(
-            f"rlpack replaces parts of verl {VERSION}, but the installed verl is: {installed}"
+            f"rlpack replaces parts of verl {' or '.join(VERSIONS)}, "
+            f"but the installed verl is: {installed}"
         )
     if import_module("verl.utils.device").is_npu_available:
         raise VersionError("rlpack does not implement verl's NPU path")
+    return installed
 
 
-def _swaps() -> Swaps:
-    """Each function of verl's, and what takes its place."""
-    from rlpack.integrations.verl import forward, planning
+def _wrap(owner: type, name: str, replacement: Callable[..., Any]) -> None:
+    original = getattr(owner, name)
+    setattr(owner, name, around(original, replacement))
+    _undo.callback(setattr, owner, name, original)
 
-    util = import_module("verl.models.mcore.util")
+
+def _swap_megatron_functions(with_packers: bool) -> None:
+    """These serve the batches that fall back to verl's micro-batches."""
+    from rlpack.integrations.verl import forward
+
     forwards = import_module("verl.models.mcore.model_forward")
-    balancing = import_module("verl.utils.seqlen_balancing")
-    wrapped: Swaps = [
-        (balancing.rearrange_micro_batches, planning.rearrange_micro_batches),
-        (forwards.gptmodel_forward_model_engine, forward.model_forward),
-        (forwards.model_forward_gen, forward.masked_forward_for),
-    ]
-    wrapped += [(function, forward.masked_forward) for function in _registry().values()]
-    swaps = [(getattr(util, name), getattr(packers, name)) for name in PACKERS]
-    return swaps + [(original, around(original, ours)) for original, ours in wrapped]
+    wrapped: Swaps = [(forwards.gptmodel_forward_model_engine, forward.model_forward)]
+    swaps: Swaps = []
+    registry = {}
+    if with_packers:
+        util = import_module("verl.models.mcore.util")
+        swaps += [(getattr(util, name), getattr(packers, name)) for name in PACKERS]
+        registry = import_module("verl.models.mcore.registry").MODEL_FORWARD_REGISTRY
+        wrapped += [(function, forward.masked_forward) for function in registry.values()]
+        wrapped.append((forwards.model_forward_gen, forward.masked_forward_for))
+    swaps += [(original, around(original, ours)) for original, ours in wrapped]
+    _rebind(swaps, registry)
+    _undo.callback(_rebind, [(ours, theirs) for theirs, ours in swaps], registry)
 
 
-def _registry() -> dict[Any, Any]:
-    return import_module("verl.models.mcore.registry").MODEL_FORWARD_REGISTRY
-
-
-def _rebind(swaps: Swaps) -> None:
+def _rebind(swaps: Swaps, registry: dict[Any, Any]) -> None:
     """verl's callers import these functions by name, so each module that has one gets the other."""
     replacement_of = {id(old): new for old, new in swaps}
-    namespaces = [_registry()]
+    namespaces = [registry]
     for name, module in list(sys.modules.items()):
         if module is not None and name.partition(".")[0] == "verl":
             namespaces.append(vars(module))
