@@ -48,7 +48,7 @@ def count(made, folder, dp, budget, cost):
         samples = Samples.of(
             workers.select(driver.data.select("input_ids", "loss_mask"), cells[cell])
         )
-        steps = samples.batch(packing).work(samples.request(), training=True).steps
+        steps = samples.batch(packing).schedule(samples.wanted, dp=1, training=True).steps[0]
         rows += sum(packing.rows(step.piece) for step in steps if not step.action.resumes)
         costs[cell] = packing.price(steps)
     return rows / least, costs.max(0).sum() / costs.mean(0).sum()

@@ -15,8 +15,7 @@ from tests.verl_on_cpu import workers
 
 DP = 2
 MINI_BATCHES = 2
-# At least one for each rank in each mini-batch, which is the least that a real job has.
-GROUPS = {"gsm8k": 24, "few-shot": 12, "long-doc": 4, "long-cot": 1, "episodes": 4, "turns": 2}
+GROUPS = {"gsm8k": 24, "few-shot": 12, "long-doc": 4, "long-cot": 2, "episodes": 4, "turns": 2}
 SWITCHES = (verl.disable, partial(verl.enable, skip_samples=False), verl.enable)
 
 
@@ -52,10 +51,12 @@ def on_a_rank(folder, made, budget, options, dtype):
     for batch, repeats in (warm_up, 1), (made, options.repeats):
         driver = driver_for(batch, folder, DP, MINI_BATCHES)
         arrival = list(driver.batch.keys)
-        calls = [partial(step, switch, worker, driver, arrival) for switch in SWITCHES]
+        skips = any(sample.advantage == 0 for sample in batch.samples)
+        switches = SWITCHES if skips else SWITCHES[:-1]
+        calls = [partial(step, switch, worker, driver, arrival) for switch in switches]
         times = seconds(*calls, repeats=repeats)
     assert driver.metrics["actor/rlpack/fell_back"] == 0
-    return times
+    return times[0], times[1], times[-1]
 
 
 def main():
@@ -76,7 +77,7 @@ def main():
                 arguments = folder, made, budget, options, dtype
                 stock, whole, ours = ranks.run(DP, on_a_rank, *arguments, timeout=3600)[0]
                 ratios.append((stock / ours, stock / whole))
-                skipped = statistics.mean(sample.advantage == 0 for sample in made.samples)
+                skipped = statistics.fmean(sample.advantage == 0 for sample in made.samples)
                 cells = [f"{ratio:.2f}x" for ratio in ratios[-1]]
                 row(name, f"{stock:.1f} s", *cells, f"{made.limit():.2f}", f"{skipped:.0%}")
             means = map(statistics.geometric_mean, zip(*ratios, strict=True))

@@ -47,9 +47,22 @@ class Batch:
         return ranges(self.starts[samples], self.lengths[samples])
 
     def work(self, request: Request, training: bool) -> "Work":
-        """All of it for one rank."""
-        made = self.schedule(request.wanted, dp=1, training=training)
-        return Work(self, request, made.samples[0], made.steps[0])
+        """All of it for one rank. In lockstep every rank calls this, with a batch of its own."""
+        packing = self.packing
+        tree = self.tree(request.wanted)
+        made = schedule(tree, packing, 1, training)
+        if not packing.lockstep:
+            return Work(self, request, made.samples[0], made.steps[0])
+
+        # A turn lasts as long as its largest step, so small steps beat large ones and dummies.
+        runs = sum(step.action is Action.RUN and not step.is_dummy for step in made.steps[0])
+        most_runs = max(_from_every_rank(runs))
+        if runs < most_runs:
+            made = schedule(tree, packing, 1, training, least_runs=most_runs)
+        steps = [step for step in made.steps[0] if not step.is_dummy]
+        turns = in_lockstep(_from_every_rank([step.action for step in steps]))
+        steps = in_groups(with_dummies(steps, turns), packing.step_multiple)
+        return Work(self, request, made.samples[0], steps)
 
     def at_once(self, request: Request, device: torch.device) -> "MicroBatch":
         """All of it as one micro-batch, whatever the budget."""
@@ -91,6 +104,12 @@ class Batch:
         return np.where(has_any, last + 1 - self.starts[:-1], 0)
 
 
+def _from_every_rank(value: Any) -> list[Any]:
+    values: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
 @dataclass(frozen=True, eq=False)
 class MicroBatch:
     """What one step runs on one context-parallel rank."""
@@ -118,13 +137,6 @@ class Work:
         packing = self.batch.packing
         same_count = packing.lockstep or packing.step_multiple > 1
         return replace(self, steps=forward_only(self.steps, same_count=same_count))
-
-    def in_lockstep(self, group: dist.ProcessGroup | None = None) -> "Work":
-        """With the dummies that keep ranks in step where each has planned a batch of its own."""
-        everyone: list[Any] = [None] * dist.get_world_size(group)
-        dist.all_gather_object(everyone, [step.action for step in self.steps], group)
-        steps = with_dummies(self.steps, in_lockstep(everyone))
-        return replace(self, steps=in_groups(steps, self.batch.packing.step_multiple))
 
     def micro_batches(self, device: torch.device, cp_rank: int = 0) -> Iterator[MicroBatch]:
         """Pack each step as its turn comes."""

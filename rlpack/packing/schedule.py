@@ -96,7 +96,9 @@ class Schedule:
     """The same in figures. It counts a held piece once."""
 
 
-def schedule(tree: PrefixTree, packing: Packing, dp: int, training: bool) -> Schedule:
+def schedule(
+    tree: PrefixTree, packing: Packing, dp: int, training: bool, least_runs: int = 1
+) -> Schedule:
     """Lay a mini-batch out over `dp` ranks.
 
     Args:
@@ -104,6 +106,7 @@ def schedule(tree: PrefixTree, packing: Packing, dp: int, training: bool) -> Sch
         packing: The model's wishes.
         dp: The number of data-parallel ranks.
         training: Whether there are backward passes.
+        least_runs: Into how many micro-batches to cut whole samples, if fewer would hold them.
 
     Raises:
         InputError: The budget holds no block of rows, or in BSHD not the longest sample.
@@ -114,7 +117,9 @@ def schedule(tree: PrefixTree, packing: Packing, dp: int, training: bool) -> Sch
     if packing.layout == "thd":
         plan([], spec, budget)  # refuses a budget that holds nothing
         whole_budget = max(budget, packing.budget_for_whole(tree.lengths))
-    dealt = plan(tree, spec, whole_budget, dp, packing.layout, cost=packing.cost)
+    dealt = plan(
+        tree, spec, whole_budget, dp, packing.layout, multiple_of=least_runs, cost=packing.cost
+    )
 
     place_of_sample = tree.order.argsort()
     everything = Piece.whole(tree.lengths, tree.order, tree.common)

@@ -93,7 +93,6 @@ def _update(
         everyone: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(everyone, needs_two)
         needs_two = any(everyone)
-        work = work.in_lockstep()
 
     # FSDP sums gradients itself, in the dtype of its policy.
     sums = Gradients([] if passes.is_sharded else passes.model.parameters())

@@ -175,8 +175,6 @@ class _Share:
     def _plan(self, training: bool) -> Work:
         packing = self._engine.packing(self._budget())
         work = self._samples.batch(packing).work(self._samples.request(), training)
-        if packing.lockstep:
-            work = work.in_lockstep()
         self.rows = sum(packing.rows(step.piece) for step in work.steps if not step.action.resumes)
         return work
 

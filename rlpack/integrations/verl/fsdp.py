@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -47,10 +48,11 @@ class FsdpEngine(Engine):
         self._passes = Passes(engine.module, self._scorer, self.device, ulysses)
 
     def packing(self, max_tokens: int) -> Packing:
+        cost = self._scorer.accepted.cost.on_device(self.device.type != "cpu")
         return Packing(
             spec=self._spec,
             max_tokens=self._spec.total(max_tokens * self.sequence_ranks),
-            cost=self._scorer.accepted.cost.on_device(self.device.type != "cpu"),
+            cost=replace(cost, enough=None),  # each micro-batch gathers all weights again
             lockstep=True,
         )
 
