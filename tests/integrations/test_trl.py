@@ -33,7 +33,7 @@ def dataset(kind):
     return Dataset.from_list(rows)
 
 
-def train(is_ours, kind, folder, output, lora=None, **settings):
+def train(is_ours, kind, folder, output, lora=None, mixin=None, **settings):
     """Two steps of SGD, in which a difference of weights is a difference of gradients."""
     import trl
     from peft import LoraConfig
@@ -54,12 +54,16 @@ def train(is_ours, kind, folder, output, lora=None, **settings):
         disable_tqdm=True,
     )
     arguments = {"train_dataset": dataset(kind), "peft_config": lora and LoraConfig(**lora)}
+    if "eval_steps" in settings:
+        arguments["eval_dataset"] = dataset(kind).select(range(4))
     if kind != "DPO":
         defaults |= dict(num_generations=4, max_completion_length=8)
         arguments["reward_funcs"] = sevens
     config = getattr(trl, f"{kind}Config")(str(output), **defaults | settings)
     torch.manual_seed(0)
     trainer_class = getattr(ours if is_ours else trl, f"{kind}Trainer")
+    if mixin is not None:
+        trainer_class = type("Derived", (mixin, trainer_class), {})
     trainer = trainer_class(str(folder), args=config, **arguments)
 
     rows = []
@@ -109,6 +113,15 @@ def test_grpo_learns_the_same_from_fewer_rows(chat_model, tmp_path, caplog, sett
     rows = compare("GRPO", chat_model, tmp_path, **settings)
     assert rows < (0.65 if settings.get("steps_per_generation") == 8 else 0.4)
     assert "rlpack" not in caplog.text
+
+
+def test_a_subclass_keeps_its_changes_to_the_generated_batch(chat_model, tmp_path):
+    class Contrary:
+        def _generate_and_score_completions(self, inputs):
+            batch = super()._generate_and_score_completions(inputs)
+            return batch | {"advantages": -batch["advantages"]}
+
+    assert compare("GRPO", chat_model, tmp_path, mixin=Contrary) < 0.4
 
 
 def test_rloo_learns_the_same_from_fewer_rows(chat_model, tmp_path):
@@ -182,8 +195,9 @@ def on_a_rank(folder, output):
     place = str(torch.distributed.get_rank())
     os.environ.update(RANK=place, LOCAL_RANK=place, WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
-    return compare("GRPO", folder, output, beta=0.1)
+    evaluation = dict(eval_strategy="steps", eval_steps=1, per_device_eval_batch_size=4)
+    return compare("GRPO", folder, output, beta=0.1, **evaluation)
 
 
-def test_two_ranks_of_ddp_learn_the_same(chat_model, tmp_path):
+def test_two_ranks_of_ddp_learn_the_same_and_evaluate(chat_model, tmp_path):
     assert max(ranks.run(2, on_a_rank, chat_model, tmp_path)) < 0.4

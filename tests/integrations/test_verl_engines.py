@@ -86,7 +86,11 @@ def on_and_off(folder, engine, changes, role="actor", options=None, advantages=(
     for name in "old_log_probs", "ref_log_prob", "values", "returns":
         data[name] = workers.jagged(row * (torch.randn(len(row)) / 2 - 5) for row in mask.unbind())
     gradients = recorded_gradients(worker.engine)
-    options = {"temperature": 0.8} | (options or {})
+    options = dict(options or {})
+    if options.pop("temperatures", False):
+        data["temperature"] = torch.linspace(0.5, 1.5, SAMPLES)
+    else:
+        options["temperature"] = 0.8
 
     results = []
     log = []
@@ -198,6 +202,22 @@ def test_bf16_is_as_close_as_verls_own_rounding(chat_model):
     for result in ranks.run(2, on_and_off, chat_model, "fsdp", changes):
         assert_same(result, tolerance=0.1)
         assert result.on.metrics["rlpack/fell_back"] == 0
+
+
+def test_each_sample_may_have_a_temperature_of_its_own(chat_model):
+    changes = [f"{MODEL}.use_fused_kernels=False"]
+    options = {"temperatures": True}
+    assert_shared(ranks.run(1, on_and_off, chat_model, "fsdp2", changes, "actor", options))
+
+
+def test_an_interleaved_pipeline_gets_verls_gradient_and_micro_batches(chat_models):
+    changes = [
+        f"{ACTOR}.megatron.pipeline_model_parallel_size=2",
+        f"{ACTOR}.megatron.virtual_pipeline_model_parallel_size=2",
+        f"{ACTOR}.policy_loss.loss_mode=geo_mean",
+        f"{ACTOR}.ppo_max_token_len_per_gpu={3 * BUDGET}",
+    ]
+    assert_shared(ranks.run(2, on_and_off, chat_models(num_hidden_layers=4), "megatron", changes))
 
 
 def test_a_rank_whose_samples_are_all_skipped_keeps_in_step(chat_model):

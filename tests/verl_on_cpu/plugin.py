@@ -88,6 +88,7 @@ def install():
     start_group = dist.init_process_group
     dist.init_process_group = lambda backend=None, **options: start_group("gloo", **options)
     _init_utils._check_module_states_for_sync_module_states = nothing  # which asks for a GPU
+    fsdp.load_fsdp_model_to_gpu = nothing
     # A reference policy is offloaded to pinned memory, which takes a GPU.
     torch.Tensor.pin_memory = lambda tensor, *args, **kwargs: tensor
 

@@ -15,7 +15,8 @@ pytestmark = pytest.mark.verl_job
 
 STEPS = 3
 PROMPTS = 6
-LEARNING_RATE = 1e-4
+# Thirty times verl's. Adam turns the rounding of a gradient near 0 into a tenth of this.
+LEARNING_RATE = 3e-5
 
 
 def save_prompts(path):

@@ -3,16 +3,12 @@
 from functools import cached_property
 from typing import Any
 
-import torch
 import trl
-from trl.trainer.utils import permute_sequence_dict
 
 from rlpack.integrations.notices import first_that_holds, say
 from rlpack.integrations.trl.packed_calls import PackedCalls
-from rlpack.packing.cost import ALWAYS_SHARE
-from rlpack.packing.planner import prefix_tree
+from rlpack.integrations.trl.regrouping import by_prompt
 
-ROW_KEY = "rlpack_row"
 # Each is a sum over samples whose divisor does not depend on their micro-batch.
 REGROUPED_LOSSES = ("grpo", "sapo", "dr_grpo", "cispo", "dapo", "vespo", "luspo")
 
@@ -41,31 +37,19 @@ class _Online(_Packed):
     aux_loss_enabled: bool
     _step: int
     _buffered_inputs: Any
-    _generated: dict[str, Any] | None = None
-    """A training batch, between its generation and its regrouping."""
 
     def _get_per_token_logps_and_entropies(self, model: Any, *args: Any, **kwargs: Any) -> Any:
         with self._packed_calls.of(model):
             return self._stock._get_per_token_logps_and_entropies(model, *args, **kwargs)
 
-    def _generate_and_score_completions(self, inputs: Any) -> Any:
-        batch = self._stock._generate_and_score_completions(inputs)
-        if not self.model_wrapped.training:
-            return batch
-        self._generated = batch
-        return batch | {ROW_KEY: torch.arange(len(batch["prompt_ids"]))}
-
     def _prepare_inputs(self, generation_batch: Any) -> Any:
+        before = self._buffered_inputs
         inputs = self._stock._prepare_inputs(generation_batch)
-        generated, self._generated = self._generated, None
-        if generated is None:
+        has_generated = self._buffered_inputs is not before
+        if not has_generated or not self._may_regroup(inputs):
             return inputs
-        rows = torch.stack([batch.pop(ROW_KEY) for batch in self._buffered_inputs])
-        if not self._may_regroup(generated):
-            return inputs
-        self._buffered_inputs = [
-            permute_sequence_dict(generated, members) for members in self._regroup(generated, rows)
-        ]
+        in_a_step = min(self.args.gradient_accumulation_steps, self.args.steps_per_generation)
+        self._buffered_inputs = by_prompt(self._buffered_inputs, in_a_step)
         return self._buffered_inputs[self._step % self.args.steps_per_generation]
 
     @property
@@ -73,20 +57,13 @@ class _Online(_Packed):
         """This trainer with TRL's own methods."""
         return super()
 
-    def _regroup(self, generated: dict[str, Any], rows: torch.Tensor) -> torch.Tensor:
-        """TRL's [micro-batches, samples], sorted by their tokens within each optimizer step."""
-        ids = torch.cat([generated["prompt_ids"], generated["completion_ids"]], dim=1)
-        mask = torch.cat([generated["prompt_mask"], generated["completion_mask"]], dim=1)
-        order = torch.from_numpy(prefix_tree(ids, mask, cost=ALWAYS_SHARE).order)
-        in_a_step = min(self.args.gradient_accumulation_steps, self.args.steps_per_generation)
-        places = order.argsort()[rows].reshape(len(rows) // in_a_step, -1)
-        return order[places.sort().values].reshape(rows.shape)
-
-    def _may_regroup(self, generated: dict[str, Any]) -> bool:
+    def _may_regroup(self, inputs: dict[str, Any]) -> bool:
+        # First, since all ranks of a sharded model take part, whatever their own samples hold.
+        self._packed_calls.accept(self.model_wrapped)
         for name in ("images", "sampling_mask"):
-            if generated.get(name) is not None:
+            if inputs.get(name) is not None:
                 self._packed_calls.fall_back(f"a batch with {name}")
-        if self._packed_calls.accept(self.model_wrapped) is None:
+        if not self._packed_calls.is_on:
             return False
         reason = first_that_holds(self._reasons_to_keep_micro_batches())
         if reason is not None and self.args.gradient_accumulation_steps > 1:

@@ -57,8 +57,8 @@ def forward_backward_batch(
         result = original(verl_engine, data, loss_function, forward_only)
         figures = {"rlpack/rows": tokens, FELL_BACK: 1}
 
-    # verl's SFT trainer, whose loss has no metrics, would log these without reducing them.
-    if not forward_only and result.get("metrics"):
+    # verl's SFT trainer would log these without reducing them.
+    if not forward_only and "metrics" in result and not losses.is_sft(loss_function):
         for name, value in {"rlpack/tokens": tokens, **figures}.items():
             result["metrics"][name] = Metric("mean", value)
     return result
@@ -195,7 +195,8 @@ class _Share:
         """The samples that the loss function gets together."""
         if not self._why_batched:
             return [np.arange(len(self._data))]
-        _, chosen = prepare_micro_batches(self._data, dp_group=self._dp_group)
+        multiple = self._engine.packing(self._budget()).step_multiple
+        _, chosen = prepare_micro_batches(self._data, self._dp_group, multiple)
         return self._fixed_micro_batches() if chosen is None else list(map(np.array, chosen))
 
     def _result(self, outputs: Tensor) -> dict[str, Any]:

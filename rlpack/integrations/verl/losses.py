@@ -22,11 +22,16 @@ ADVANTAGE_WEIGHTED_LOSSES = PLAIN_POLICY_LOSSES - {"dro"}
 """Under each, a sample with no advantage has no loss and no gradient."""
 
 
+def is_sft(loss_function: Any) -> bool:
+    """Whether this is the loss of verl's supervised trainer."""
+    return getattr(loss_function, "func", None) is sft_loss
+
+
 def why_batched(loss_function: Any) -> str | None:
     """The setting under which a sample's loss may depend on its micro-batch, if there is one."""
-    function = getattr(loss_function, "func", loss_function)
-    if function is sft_loss:
+    if is_sft(loss_function):
         return None
+    function = getattr(loss_function, "func", loss_function)
     if function not in (ppo_loss, value_loss):
         return f"the loss function {getattr(function, '__name__', type(function).__name__)}"
     config = loss_function.keywords["config"]
