@@ -179,25 +179,34 @@ def _tokenizer():
     return AutoTokenizer.from_pretrained(SMOL)
 
 
+def _draw(rewards, count, rng):
+    """Random groups, of which the file's own share has equal rewards and so no advantage."""
+    is_level = np.ptp(rewards, axis=1) == 0
+    level = round(count * is_level.mean())
+    kinds = [(np.flatnonzero(is_level), level), (np.flatnonzero(~is_level), count - level)]
+    return np.concatenate([rng.choice(kind, size, replace=False) for kind, size in kinds])
+
+
 def _gsm8k(path, count, shots, rng):
     tokenizer = _tokenizer()
     rows = [json.loads(line) for line in Path(path).read_bytes().splitlines()]
-    rows = [rows[i] for i in rng.choice(len(rows), shots + count, replace=False)]
+    rewards = [[float(row[solver]["is_correct"]) for solver in SOLVERS] for row in rows]
+    chosen = _draw(rewards, count, rng)
     examples = []
-    for row in rows[:shots]:
+    for shot in rng.choice(np.setdiff1d(range(len(rows)), chosen), shots, replace=False):
+        row = rows[shot]
         examples.append({"role": "user", "content": row["question"]})
         examples.append({"role": "assistant", "content": row["ground_truth"]})
 
     groups = []
-    for row in rows[shots:]:
+    for row in (rows[i] for i in chosen):
         chat = [*examples, {"role": "user", "content": row["question"]}]
         ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
         prompt = Message(np.array(ids), False)
         texts = [row[solver]["solution"] + tokenizer.eos_token for solver in SOLVERS]
         responses = tokenizer(texts).input_ids
         groups.append([[prompt, Message(np.array(response), True)] for response in responses])
-    rewards = [[float(row[solver]["is_correct"]) for solver in SOLVERS] for row in rows[shots:]]
-    return groups, rewards
+    return groups, [rewards[i] for i in chosen]
 
 
 def _tau_bench(path, count, rng):
@@ -211,10 +220,8 @@ def _tau_bench(path, count, rng):
         return Message(np.array(tokenizer(text).input_ids), message["role"] == "assistant")
 
     tasks = sorted({episode["task_id"] for episode in episodes})
-    groups = []
-    rewards = []
-    for task in rng.choice(tasks, count, replace=False):
-        trials = [episode for episode in episodes if episode["task_id"] == task]
-        groups.append([[encoded(message) for message in trial["traj"]] for trial in trials])
-        rewards.append([trial["reward"] for trial in trials])
-    return groups, rewards
+    trials = [[episode for episode in episodes if episode["task_id"] == task] for task in tasks]
+    rewards = [[trial["reward"] for trial in group] for group in trials]
+    chosen = _draw(rewards, count, rng)
+    groups = [[list(map(encoded, trial["traj"])) for trial in trials[i]] for i in chosen]
+    return groups, [rewards[i] for i in chosen]

@@ -66,12 +66,15 @@ class Batch:
 
     def at_once(self, request: Request, device: torch.device) -> "MicroBatch":
         """All of it as one micro-batch, whatever the budget."""
-        tree = self.tree(request.wanted)
-        piece = Piece.whole(tree.lengths, tree.order, tree.common).without_empty()
-        if not self.packing.cost.gains(piece):
-            piece = piece.unshared()
-        work = Work(self, request, np.arange(len(self.lengths)), [Step(Action.RUN, piece)])
+        step = Step(Action.RUN, self.as_one_piece(request.wanted))
+        work = Work(self, request, np.arange(len(self.lengths)), [step])
         return next(work.micro_batches(device))
+
+    def as_one_piece(self, wanted: Bools) -> Piece:
+        """The rows of `at_once`."""
+        tree = self.tree(wanted)
+        piece = Piece.whole(tree.lengths, tree.order, tree.common).without_empty()
+        return piece if self.packing.cost.gains(piece) else piece.unshared()
 
     def schedule(self, wanted: Bools, dp: int, training: bool) -> Schedule:
         """The steps of each of `dp` ranks, to predict the wanted ones of the N tokens."""

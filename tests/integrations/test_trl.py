@@ -78,7 +78,7 @@ def train(is_ours, kind, folder, output, lora=None, mixin=None, **settings):
     trainer.model.get_input_embeddings().register_forward_pre_hook(count)
     start = weights()
     trainer.train()
-    return SimpleNamespace(change=weights() - start, rows=sum(rows), log=trainer.state.log_history)
+    return SimpleNamespace(change=weights() - start, rows=rows, log=trainer.state.log_history)
 
 
 def compare(*args, tolerance=1e-4, **settings):
@@ -91,7 +91,8 @@ def compare(*args, tolerance=1e-4, **settings):
     assert ours.log[0].keys() == stock.log[0].keys()
     for name in stock.log[0].keys() & {"grad_norm", "aux_loss", "logits/chosen", "logps/chosen"}:
         assert ours.log[0][name] == pytest.approx(stock.log[0][name], rel=tolerance), name
-    return ours.rows / stock.rows
+    assert max(ours.rows) <= max(stock.rows)
+    return sum(ours.rows) / sum(stock.rows)
 
 
 @pytest.mark.parametrize(
@@ -113,6 +114,10 @@ def test_grpo_learns_the_same_from_fewer_rows(chat_model, tmp_path, caplog, sett
     rows = compare("GRPO", chat_model, tmp_path, **settings)
     assert rows < (0.65 if settings.get("steps_per_generation") == 8 else 0.4)
     assert "rlpack" not in caplog.text
+
+
+def test_micro_batches_run_together_in_the_rows_that_sharing_frees(chat_model, tmp_path):
+    assert len(train(True, "GRPO", chat_model, tmp_path, max_steps=1).rows) == 2
 
 
 def test_a_subclass_keeps_its_changes_to_the_generated_batch(chat_model, tmp_path):

@@ -89,15 +89,25 @@ class PackedCalls:
         return _packed_call(forward, accepted, given)
 
 
+def packed_rows(accepted: Accepted, input_ids: Tensor, attention_mask: Tensor) -> int:
+    """The most rows that a call on these samples takes."""
+    ragged = Ragged.of(input_ids, attention_mask)
+    batch = _batch(accepted, ragged, input_ids, trim=False)
+    return batch.packing.rows(batch.as_one_piece(ragged.predicted(None)))
+
+
+def _batch(accepted: Accepted, ragged: Ragged, input_ids: Tensor, trim: bool) -> Batch:
+    cost = accepted.cost.on_device(input_ids.device.type != "cpu")
+    ids = ragged.ids(input_ids).astype(np.int64, copy=False)
+    return Batch(ids, ragged.lengths, Packing(spec=SPEC, cost=cost, trim=trim))
+
+
 def _packed_call(forward: Callable[..., Any], accepted: Accepted, inputs: dict[str, Any]) -> Any:
     input_ids = inputs["input_ids"]
     device = input_ids.device
     ragged = Ragged.of(input_ids, inputs["attention_mask"])
     has_router_loss = inputs.get("output_router_logits", False)
-    packing = Packing(
-        spec=SPEC, cost=accepted.cost.on_device(device.type != "cpu"), trim=not has_router_loss
-    )
-    batch = Batch(ragged.ids(input_ids).astype(np.int64, copy=False), ragged.lengths, packing)
+    batch = _batch(accepted, ragged, input_ids, trim=not has_router_loss)
     micro_batch = batch.at_once(Request.of(ragged, inputs["labels"] != NO_LABEL), device)
 
     attention = PackedAttention(micro_batch.packed)

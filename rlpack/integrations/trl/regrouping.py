@@ -18,13 +18,23 @@ def by_prompt(micro_batches: list[dict[str, Any]], in_a_step: int) -> list[dict[
         micro_batches: TRL's, all of one size.
         in_a_step: How many consecutive ones train in one optimizer step.
     """
-    batch = {name: _joined([each[name] for each in micro_batches]) for name in micro_batches[0]}
-    ids = torch.cat([batch["prompt_ids"], batch["completion_ids"]], dim=1)
-    mask = torch.cat([batch["prompt_mask"], batch["completion_mask"]], dim=1)
-    order = torch.from_numpy(prefix_tree(ids, mask, cost=ALWAYS_SHARE).order)
+    batch = joined(micro_batches)
+    order = torch.from_numpy(prefix_tree(*model_input(batch), cost=ALWAYS_SHARE).order)
     places_by_step = order.argsort().view(len(micro_batches) // in_a_step, -1)
     samples = order[places_by_step.sort().values].view(len(micro_batches), -1)
     return [permute_sequence_dict(batch, members) for members in samples]
+
+
+def joined(micro_batches: list[dict[str, Any]]) -> dict[str, Any]:
+    """One batch of all their samples."""
+    return {name: _joined([each[name] for each in micro_batches]) for name in micro_batches[0]}
+
+
+def model_input(batch: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    """The padded ids and their mask."""
+    ids = torch.cat([batch["prompt_ids"], batch["completion_ids"]], dim=1)
+    mask = torch.cat([batch["prompt_mask"], batch["completion_mask"]], dim=1)
+    return ids, mask
 
 
 def _joined(parts: list[Any]) -> Any:

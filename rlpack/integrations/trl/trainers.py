@@ -1,16 +1,22 @@
 """The three trainers. TRL still generates, cuts micro-batches and computes every loss."""
 
+import math
 from functools import cached_property
 from typing import Any
 
+import torch
 import trl
+from accelerate.utils import gather_object
+from torch import Tensor
 
 from rlpack.integrations.notices import first_that_holds, say
-from rlpack.integrations.trl.packed_calls import PackedCalls
-from rlpack.integrations.trl.regrouping import by_prompt
+from rlpack.integrations.trl.packed_calls import PackedCalls, packed_rows
+from rlpack.integrations.trl.regrouping import by_prompt, joined, model_input
 
-# Each is a sum over samples whose divisor does not depend on their micro-batch.
-REGROUPED_LOSSES = ("grpo", "sapo", "dr_grpo", "cispo", "dapo", "vespo", "luspo")
+# Under these it does not matter which samples are together. The second kind divides by the tokens
+# of the whole generation.
+SAMPLE_MEAN_LOSSES = ("grpo", "sapo", "dr_grpo", "luspo")
+TOKEN_MEAN_LOSSES = ("cispo", "dapo", "vespo")
 
 
 class _Packed:
@@ -31,12 +37,20 @@ class _Packed:
 
 
 class _Online(_Packed):
-    """A trainer that generates several completions for each prompt."""
+    """A trainer that generates several completions for each prompt.
 
+    Where sharing frees enough rows, several micro-batches run as one, in the turn of the last.
+    """
+
+    model: Any
     model_wrapped: Any
     aux_loss_enabled: bool
+    is_deepspeed_enabled: bool
     _step: int
     _buffered_inputs: Any
+    _together = 1
+    """How many micro-batches of the latest generation run as one."""
+    _waiting: tuple[dict[str, Any], ...] = ()
 
     def _get_per_token_logps_and_entropies(self, model: Any, *args: Any, **kwargs: Any) -> Any:
         with self._packed_calls.of(model):
@@ -45,17 +59,53 @@ class _Online(_Packed):
     def _prepare_inputs(self, generation_batch: Any) -> Any:
         before = self._buffered_inputs
         inputs = self._stock._prepare_inputs(generation_batch)
-        has_generated = self._buffered_inputs is not before
-        if not has_generated or not self._may_regroup(inputs):
+        if self._buffered_inputs is before:  # TRL has not generated
             return inputs
-        in_a_step = min(self.args.gradient_accumulation_steps, self.args.steps_per_generation)
-        self._buffered_inputs = by_prompt(self._buffered_inputs, in_a_step)
+
+        together = 1
+        if self._may_regroup(inputs):
+            budget = max(model_input(batch)[0].numel() for batch in self._buffered_inputs)
+            in_a_step = min(self.args.gradient_accumulation_steps, self.args.steps_per_generation)
+            self._buffered_inputs = by_prompt(self._buffered_inputs, in_a_step)
+            together = self._most_together(in_a_step, budget)
+        # Every loss gathers its metrics, so all ranks must compute theirs in the same turns.
+        self._together = math.gcd(*gather_object([together]))
+        self._waiting = ()
         return self._buffered_inputs[self._step % self.args.steps_per_generation]
+
+    def _compute_loss(self, model: Any, inputs: Any) -> Tensor:
+        if self._together == 1 or not self.model.training:
+            return self._stock._compute_loss(model, inputs)
+        self._waiting += (inputs,)
+        if len(self._waiting) < self._together:
+            return torch.zeros((), device=self.accelerator.device, requires_grad=True)
+        batch = joined(list(self._waiting))
+        self._waiting = ()
+        loss = self._stock._compute_loss(model, batch)
+        return loss * self._together if self._averages_samples() else loss
 
     @property
     def _stock(self) -> Any:
         """This trainer with TRL's own methods."""
         return super()
+
+    def _averages_samples(self) -> bool:
+        """Whether the loss is divided by the number of samples that it is given."""
+        return True
+
+    def _most_together(self, in_a_step: int, budget: int) -> int:
+        """The most micro-batches that together need no more rows than TRL's largest, padded."""
+        accepted = self._packed_calls.accept(self.model_wrapped)
+        if accepted is None or self.is_deepspeed_enabled:  # whose backward needs a forward pass
+            return 1
+        micro_batches = self._buffered_inputs
+        for count in range(in_a_step, 1, -1):
+            starts = range(0, len(micro_batches), count)
+            batches = (joined(micro_batches[start : start + count]) for start in starts)
+            rows = (packed_rows(accepted, *model_input(batch)) for batch in batches)
+            if in_a_step % count == 0 and all(size <= budget for size in rows):
+                return count
+        return 1
 
     def _may_regroup(self, inputs: dict[str, Any]) -> bool:
         # First, since all ranks of a sharded model take part, whatever their own samples hold.
@@ -67,9 +117,7 @@ class _Online(_Packed):
             return False
         reason = first_that_holds(self._reasons_to_keep_micro_batches())
         if reason is not None and self.args.gradient_accumulation_steps > 1:
-            say(
-                f"prefixes are shared only within TRL's shuffled micro-batches, because of {reason}"
-            )
+            say(f"samples stay in TRL's shuffled micro-batches and share less, because of {reason}")
         return reason is None
 
     def _reasons_to_keep_micro_batches(self) -> dict[str, bool]:
@@ -82,23 +130,28 @@ class _Online(_Packed):
         }
         for name in ("compute_loss", "_compute_loss"):
             module = getattr(type(self), name).__module__
-            reasons[f"a {name} that is not TRL's"] = not module.startswith("trl.trainer.")
+            is_stock = module == __name__ or module.startswith("trl.trainer.")
+            reasons[f"a {name} that is not TRL's"] = not is_stock
         return reasons
 
 
 class GRPOTrainer(_Online, trl.GRPOTrainer):
-    """`trl.GRPOTrainer`, which computes each prompt once for its completions in a micro-batch."""
+    """`trl.GRPOTrainer`, which computes each prompt once for its completions."""
+
+    def _averages_samples(self) -> bool:
+        return self.loss_type in SAMPLE_MEAN_LOSSES
 
     def _reasons_to_keep_micro_batches(self) -> dict[str, bool]:
+        is_known = self.loss_type in SAMPLE_MEAN_LOSSES + TOKEN_MEAN_LOSSES
         return super()._reasons_to_keep_micro_batches() | {
-            f"loss_type={self.loss_type}": self.loss_type not in REGROUPED_LOSSES,
+            f"loss_type={self.loss_type}": not is_known,
             "top_entropy_quantile": self.top_entropy_quantile < 1,
             "an entropy bonus": self._entropy_bonus_enabled,
         }
 
 
 class RLOOTrainer(_Online, trl.RLOOTrainer):
-    """`trl.RLOOTrainer`, which computes each prompt once for its completions in a micro-batch."""
+    """`trl.RLOOTrainer`, which computes each prompt once for its completions."""
 
 
 class DPOTrainer(_Packed, trl.DPOTrainer):
