@@ -4,6 +4,7 @@ import logging
 import random
 import subprocess
 import sys
+from importlib.metadata import version
 from types import SimpleNamespace
 from unittest import mock
 
@@ -145,6 +146,8 @@ FSDP_CASES = {
 @pytest.mark.parametrize("engine", ["fsdp", "fsdp2"])
 @pytest.mark.parametrize("case", FSDP_CASES)
 def test_an_fsdp_actor_gets_verls_gradient(chat_model, engine, case):
+    if (engine, case, version("verl")) == ("fsdp2", "fused", "0.9.1"):
+        pytest.skip("verl's own fused head fails there on an untied model")
     assert_shared(ranks.run(2, on_and_off, chat_model, engine, FSDP_CASES[case]))
 
 
