@@ -44,7 +44,7 @@ def test_an_algorithm_chosen_by_name_has_its_own_defaults(tmp_path):
         ("parallel.tp=3", "tp=3 does not divide"),
         ("parallel.pp=4", "pp=4 does not divide"),
         ("parallel.ep=2", "dense"),
-        ("packing.max_tokens=100", "max_tokens=128 would fit"),
+        ("packing.max_tokens=10", "max_tokens=16 would fit"),
         ("model.fp8=mxfp8", "mxfp8"),
         (
             "model.head_chunks.boundaries=[1,2] model.head_chunks.chunks=[1]",
