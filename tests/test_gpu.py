@@ -3,17 +3,24 @@
 import dataclasses
 import importlib.util
 
+import numpy as np
 import pytest
 import torch
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import rlpack
-from rlpack import Actor, Optimizer
+from rlpack import Actor, Critic, Optimizer, Parallel
+from rlpack.actor.parallel import join
+from rlpack.integrations.transformers import backward
 from rlpack.ops import gpu_attention
 from rlpack.ops.head import Head
 from rlpack.packing.cost import ALWAYS_SHARE
 from rlpack.packing.recipes import FP8_RECIPES, RECIPES
+from rlpack.rollout.engine import Job, Sampling
+from rlpack.rollout.transformers import TransformersEngine
 from tests import reference as ref
-from tests.actor import test_fp8, test_pieces
+from tests.actor import test_checkpoint, test_fp8, test_pieces
+from tests.integrations import test_transformers_backward
 from tests.ops import test_attention, test_head, test_triton
 
 pytestmark = pytest.mark.gpu
@@ -132,3 +139,59 @@ def test_no_micro_batch_waits_for_the_device(folders):
 
     # What is left is once a call: checking the loss, and copying the results to the host.
     assert waits(32) == waits(8192)
+
+
+@pytest.mark.parametrize("budget", [32, 8192])
+@pytest.mark.parametrize(
+    ("family", "settings", "dtype", "tolerance"),
+    [
+        ("qwen3", {}, torch.float32, 1e-4),
+        ("qwen3", {}, torch.bfloat16, 0.1),
+        ("mistral", {"sliding_window": 20}, torch.bfloat16, 0.1),
+    ],
+)
+def test_a_transformers_model(folders, family, settings, dtype, tolerance, budget):
+    folder = folders(family, **settings)
+    model = test_transformers_backward.load(folder, "checkpointed").to("cuda", dtype)
+    batch = test_pieces.forest(1)
+    advantage = ref.advantages(batch[0]).cuda()
+    on_device = [tensor.cuda() for tensor in batch]
+    backward(model, *on_device, ref.token_loss, {"advantage": advantage}, max_tokens=budget)
+    ref.assert_same_gradients(ref.gradients(model), ref.update(folder, *batch)[2], tolerance)
+
+
+def test_a_transformers_model_under_fsdp(folders):
+    join(Parallel())
+    model = test_transformers_backward.load(folders(), "checkpointed").cuda()
+    policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
+    for unit in *model.model.layers, model:
+        fully_shard(unit, mp_policy=policy)
+    batch = test_pieces.forest(1)
+    on_device = [tensor.cuda() for tensor in batch]
+    fields = {"advantage": ref.advantages(batch[0]).cuda()}
+    backward(model, *on_device, ref.token_loss, fields, max_tokens=64)
+    gradients = {name: shard.full_tensor() for name, shard in ref.gradients(model).items()}
+    ref.assert_same_gradients(gradients, ref.update(folders(), *batch)[2], tolerance=0.1)
+
+
+@pytest.mark.parametrize("kind", [Actor, Critic])
+def test_training_goes_on_from_a_checkpoint(folders, tmp_path, kind):
+    arguments = kind, folders(), {"dtype": torch.bfloat16}, tmp_path
+    unbroken = test_checkpoint.norms_after_checkpoint(*arguments, False)
+    resumed = test_checkpoint.norms_after_checkpoint(*arguments, True)
+    assert resumed == pytest.approx(unbroken, rel=2e-2)
+
+
+@pytest.mark.parametrize(("format", "tolerance"), [(None, 1e-4), ("fp8_block", 0.5)])
+def test_the_rollout_agrees_with_the_actor(folders, format, tolerance):
+    actor = Actor.from_pretrained(folders(**test_fp8.WIDE))
+    engine = TransformersEngine(actor.config, torch.float32, batch_size=64)
+    for bucket in actor.export(format):
+        engine.receive(bucket)
+    prompt = np.arange(3, 12)
+    sampling = Sampling(group=3, max_new_tokens=12, stop=(0,), temperature=1.0)
+    for sample in engine.generate([Job(prompt, (0,))], sampling):
+        ids = torch.tensor([[*prompt, *sample.tokens]])
+        with torch.no_grad():
+            expected = actor.log_probs(ids).log_probs[0, len(prompt) :]
+        assert sample.log_probs == pytest.approx(expected.tolist(), abs=tolerance)
