@@ -6,6 +6,8 @@ import random
 from functools import partial
 
 import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoConfig
 
 from benchmarks import actor as bench
@@ -13,7 +15,7 @@ from benchmarks import workloads
 from benchmarks.baselines import PrefixGrouped, Verl
 from benchmarks.measure import header, row, seconds
 from rlpack import ChunkTable, preprocess_thd
-from rlpack.ops import gpu_attention
+from rlpack.ops.attention import attention
 from rlpack.ops.runs import Runs
 from rlpack.packing.spec import round_up
 
@@ -71,25 +73,36 @@ def tuning(actor, batch):
             f"gsm8k, head chunks of {size}",
             "{:.3f} s, {:.1f} GiB".format(*measure(lambda: bench.update(actor, batch))),
         )
-    for prefix in 0, 64, 3000:
+    for prefix in 0, 3000:
         ids = torch.randint(1000, (4, 4000))
         ids[:, :prefix] = 0
-        packed = preprocess_thd(ids, share_prefix=prefix > 0)
-        runs = Runs.of(packed.index)
-        for kernel in gpu_attention.varlen, gpu_attention.flex:
-            elapsed = attention_seconds(kernel, runs)
-            row(f"4 x 4,000 that share {prefix}, {kernel.__name__}", f"{elapsed * 1e3:.2f} ms")
+        runs = Runs.of(preprocess_thd(ids, share_prefix=prefix > 0).index)
+        elapsed = attention_seconds(partial(attention, runs=runs), len(runs.queries))
+        row(f"attention, 4 x 4,000 that share {prefix}", f"{elapsed * 1e3:.2f} ms")
+    elapsed = attention_seconds(flash_attention, 16000)
+    row("attention, 4 x 4,000, torch's flash kernel", f"{elapsed * 1e3:.2f} ms")
 
 
-def attention_seconds(kernel, runs):
+def flash_attention(*operands):
+    batched = (x.unflatten(0, (4, -1)).transpose(1, 2) for x in operands)
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        return F.scaled_dot_product_attention(*batched, is_causal=True, enable_gqa=True)
+
+
+def attention_seconds(kernel, rows):
     like = dict(device="cuda", dtype=torch.bfloat16, requires_grad=True)
-    operands = [torch.randn(len(runs.queries), heads, 128, **like) for heads in (16, 8, 8)]
-    (elapsed,) = seconds(lambda: kernel(*operands, runs, None).sum().backward(), loops=5)
+    operands = [torch.randn(rows, heads, 128, **like) for heads in (16, 8, 8)]
+    upstream = torch.randn_like(kernel(*operands))
+    (elapsed,) = seconds(
+        lambda: torch.autograd.grad(kernel(*operands), operands, upstream), loops=5
+    )
     return elapsed
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--gsm8k", help="GSM8K's example_model_solutions.jsonl")
+    parser.add_argument("--tau-bench", help="tau-bench's gpt-4o-airline.json")
     parser.add_argument("--workloads", nargs="+", default=workloads.NAMES, choices=workloads.NAMES)
     parser.add_argument("--layers", type=int, default=28)
     parser.add_argument("--backend", default="torch", choices=["torch", "te"])
@@ -102,8 +115,9 @@ def main():
     )
     settings = dict(dtype=torch.bfloat16, recompute=True, backend=options.backend)
     actors = [bench.random_actor(config, fp8=fp8, **settings) for fp8 in (None, "blockwise")]
+    files = options.gsm8k, options.tau_bench
     batches = {
-        name: workloads.make(name, count, config.vocab_size, options.seed, full_length=True)
+        name: workloads.make(name, count, config.vocab_size, options.seed, *files, full_length=True)
         for name, count in GROUPS.items()
     }
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, seed {options.seed}")

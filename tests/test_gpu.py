@@ -12,7 +12,6 @@ import rlpack
 from rlpack import Actor, Critic, Optimizer, Parallel
 from rlpack.actor.parallel import join
 from rlpack.integrations.transformers import backward
-from rlpack.ops import gpu_attention
 from rlpack.ops.head import Head
 from rlpack.packing.cost import ALWAYS_SHARE
 from rlpack.packing.recipes import FP8_RECIPES, RECIPES
@@ -39,9 +38,17 @@ def test_fp8_linear():
     test_fp8.check_linear("cuda", torch.bfloat16, 1e-2)
 
 
-@pytest.mark.parametrize("seed", [0, 1, 3, 4, 6])
-def test_attention_over_runs(seed):
-    test_attention.check(seed, gpu_attention.attention, "cuda", torch.bfloat16, 2e-2, step=150)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 2e-2), (torch.float32, 1e-5)])
+@pytest.mark.parametrize("layer", test_attention.LAYERS.values(), ids=test_attention.LAYERS)
+def test_attention_over_runs(layer, dtype, tolerance):
+    for seed in 0, 1, 3, 4, 6:
+        test_attention.check(seed, layer, "cuda", dtype, tolerance, step=150)
+
+
+@pytest.mark.parametrize("width", [128, 256, 512])
+def test_attention_with_wide_heads(width):
+    layer = test_attention.Layer(width=width, value_width=width)
+    test_attention.check(0, layer, "cuda", torch.bfloat16, 2e-2, step=150)
 
 
 def test_log_prob_head():
@@ -120,7 +127,7 @@ def test_transformer_engine(folders, family, options, recipe):
 
 
 @pytest.mark.parametrize("budget", [32, 64, 8192])
-def test_pieces_on_flash_attention(folders, budget):
+def test_pieces_in_bf16(folders, budget):
     options = dict(backend="torch", dtype=torch.bfloat16, recipe="none", max_tokens=budget)
     actor = Actor.from_pretrained(folders(), **options)
     batch = test_pieces.forest(1)

@@ -6,9 +6,13 @@ shared prefix, the end of the last sample that has it. A context-parallel rank h
 query rows and gathers all keys.
 
 The keys of waiting pieces come after the micro-batch's own, and each has a first row that sees it.
+
+A window narrows this by position: a query sees only keys at or after its `earliest` position. That
+covers sliding windows and chunked attention, over shared prefixes too.
 """
 
-from dataclasses import dataclass, field
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -43,6 +47,18 @@ class Run(NamedTuple):
         return query_count * key_count
 
 
+class Window(NamedTuple):
+    """How far back each query looks.
+
+    Attributes:
+        positions: [keys]: each key's place in its sample.
+        earliest: [queries]: the first position that each sees. At most its own.
+    """
+
+    positions: Ints
+    earliest: Ints
+
+
 @dataclass(eq=False)
 class Runs:
     """The attention pattern of one micro-batch of T rows, on one context-parallel rank.
@@ -52,7 +68,7 @@ class Runs:
         queries: This rank's rows, or those of them that need an answer, ascending.
         reach: [T]: for each key, the first later row that does not see it.
         ancestors: The keys after those T.
-        cp: The number of context-parallel ranks.
+        window: None if every query looks back to the start of its sample.
         kernel_state: What a kernel derives from the rest, kept for the next layer.
     """
 
@@ -60,8 +76,8 @@ class Runs:
     queries: Ints
     reach: Ints
     ancestors: Ancestors | None = None
-    cp: int = 1
-    kernel_state: dict[str, Any] = field(default_factory=dict)
+    window: Window | None = None
+    kernel_state: dict[Hashable, Any] = field(default_factory=dict, init=False)
 
     @classmethod
     def of(cls, index: IndexMap, cp_rank: int = 0, ancestors: Ancestors | None = None) -> "Runs":
@@ -70,26 +86,39 @@ class Runs:
         if reach is None:  # nothing is shared, so each key reaches to the end of its slot
             slot_sizes = np.diff(index.bounds)
             reach = index.bounds[1:].repeat(slot_sizes)
-        return cls(index.bounds, index.shards[cp_rank], reach, ancestors, index.cp)
+        return cls(index.bounds, index.shards[cp_rank], reach, ancestors)
 
     def for_queries(self, places: Ints) -> "Runs":
         """The pattern for some of the queries, by their ascending places."""
-        return Runs(self.bounds, self.queries[places], self.reach, self.ancestors, self.cp)
+        window = self.window and self.window._replace(earliest=self.window.earliest[places])
+        return replace(self, queries=self.queries[places], window=window)
+
+    def within(self, size: int, index: IndexMap, chunked: bool = False) -> "Runs":
+        """Narrow the pattern to a window. It stays as it is if the window cuts no sample.
+
+        Args:
+            size: The most keys that a query sees, its own included.
+            index: The index map that the pattern was made of.
+            chunked: Whether samples are cut into chunks of that size. Otherwise the window slides.
+        """
+        positions = index.row_positions
+        if positions.max(initial=0) < size:
+            return self
+        own = positions[self.queries]
+        earliest = own - own % size if chunked else own - (size - 1)
+        if self.ancestors is not None:
+            positions = np.concatenate([positions, self.ancestors.positions])
+        return replace(self, window=Window(positions, earliest))
 
     @cached_property
-    def readers(self) -> tuple[Ints, Ints]:
-        """For every key, the first row that sees it, and the first later row that does not."""
-        own_first = np.arange(len(self.reach))
-        if self.ancestors is None:
-            return own_first, self.reach
-        first = np.concatenate([own_first, self.ancestors.first])
-        return first, np.concatenate([self.reach, self.ancestors.reach])
-
-    @cached_property
-    def plain(self) -> bool:
-        """Whether every slot is a causal sequence on this rank, and no more."""
-        holds_every_row = len(self.queries) == len(self.reach)
-        return holds_every_row and self.ancestors is None and all(run.causal for run in self.runs)
+    def reader_places(self) -> tuple[Ints, Ints]:
+        """For every key, the range of places among the queries that see it, windows aside."""
+        first = np.arange(len(self.reach))
+        reach = self.reach
+        if self.ancestors is not None:
+            first = np.concatenate([first, self.ancestors.first])
+            reach = np.concatenate([reach, self.ancestors.reach])
+        return self.queries.searchsorted(first), self.queries.searchsorted(reach)
 
     @cached_property
     def runs(self) -> list[Run]:

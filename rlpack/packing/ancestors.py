@@ -51,9 +51,7 @@ class Ancestors:
             depths.append(depth)
             firsts.append(first)
             reaches.append(reach)
-            row_positions = np.zeros(above_index.total, np.int64)
-            row_positions[above_index.rows] = above_index.positions
-            positions.append(row_positions)
+            positions.append(above_index.row_positions)
             shards.append(above_index.shards + rows_so_far)
             rows_so_far += above_index.total
         return cls(

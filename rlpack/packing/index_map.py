@@ -112,6 +112,13 @@ class IndexMap:
         return ranges(self.first_positions, self.lengths)
 
     @cached_property
+    def row_positions(self) -> Ints:
+        """[T]: the place of each row's token in its sample; 0 on padding."""
+        positions = np.zeros(self.total, np.int64)
+        positions[self.rows] = self.positions
+        return positions
+
+    @cached_property
     def shards(self) -> Ints:
         """[cp, T/cp]: every context-parallel rank's rows."""
         return zigzag(self.bounds, self.cp)

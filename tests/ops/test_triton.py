@@ -2,13 +2,17 @@
 
 import os
 import sys
+from unittest import mock
 
+import pytest
 import torch
 
-from rlpack.ops import fp8_blocks, softmax_rows
+from rlpack.ops import attention, fp8_blocks, softmax_rows
 from tests.gpu_on_cpu.process import PEERS, linux_only, second_python
+from tests.ops import test_attention
 
 pytestmark = linux_only
+SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
 
 
 def compare(device="cpu"):
@@ -91,6 +95,59 @@ def compile_for_hopper():
     ]
 
 
+def with_loop_bounds(interpreter):
+    stock = interpreter._patch_lang_tensor
+
+    def patch(tensor, scope):
+        stock(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    return patch
+
+
+def interpret_attention(name, seed):
+    from triton.runtime import interpreter
+
+    from rlpack.ops.attention import by_tiles
+
+    with (
+        # The interpreter's loop bounds are arrays of one number, which NumPy 2.4 will not convert.
+        mock.patch.object(interpreter, "_patch_lang_tensor", with_loop_bounds(interpreter)),
+        mock.patch.object(attention, "_kernel_for", return_value=by_tiles),
+        mock.patch.object(by_tiles, "_shared_bytes", return_value=by_tiles.HOPPER_SHARED_BYTES),
+    ):
+        test_attention.check(seed, test_attention.LAYERS[name], step=40)
+
+
+def most_shared_bytes(capability, width, dtype):
+    """Compile both passes of attention for a GPU, and return the most that a kernel needs."""
+    from triton.backends.compiler import GPUTarget
+    from triton.runtime import JITFunction, driver
+
+    from rlpack.ops.attention import by_tiles
+
+    gpu = mock.Mock()
+    gpu.get_current_device.return_value = capability
+    gpu.get_current_target.return_value = GPUTarget("cuda", capability, 32)
+    driver.set_active(gpu)
+    compiled = []
+
+    def only_compile(kernel, grid):
+        return lambda *args, **options: compiled.append(kernel.warmup(*args, grid=grid, **options))
+
+    runs = test_attention.LAYERS["sliding"].runs(test_attention.random_index(0, step=40))
+    inputs = [torch.zeros(len(runs.queries), heads, width, dtype=dtype) for heads in (4, 2, 2)]
+    with (
+        mock.patch.object(JITFunction, "__getitem__", only_compile),
+        mock.patch.object(attention, "_kernel_for", return_value=by_tiles),
+        mock.patch.object(by_tiles, "_shared_bytes", return_value=SHARED_BYTES[capability]),
+    ):
+        inputs[0].requires_grad_()
+        attention.attention(*inputs, runs, cap=30.0).sum().backward()
+    assert len(compiled) == 3
+    return max(kernel.metadata.shared for kernel in compiled)
+
+
 def prepare(cache, interpret):
     """Triton reads its mode on import. `make peers` installs it."""
     sys.path.append(str(PEERS))
@@ -101,8 +158,20 @@ def prepare(cache, interpret):
 def test_the_interpreted_kernels_equal_their_cpu_twins(tmp_path):
     with second_python(prepare, tmp_path, True) as call:
         call(compare)
+        call(interpret_attention, "plain", 1)
+        call(interpret_attention, "chunked", 0)
+        call(interpret_attention, "narrow values", 3)
 
 
 def test_the_kernels_compile_for_hopper(tmp_path):
     with second_python(prepare, tmp_path, False) as call:
         assert all(call(compile_for_hopper))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", SHARED_BYTES)
+def test_attention_fits_each_gpus_shared_memory(capability, tmp_path):
+    heads = [(128, torch.bfloat16), (256, torch.bfloat16), (64, torch.float32)]
+    with second_python(prepare, tmp_path, False) as call:
+        for width, dtype in heads:
+            assert call(most_shared_bytes, capability, width, dtype) <= SHARED_BYTES[capability]

@@ -56,6 +56,13 @@ class Mask:
         # transformers asks for vmap when a model adds a rule of its own to the mask.
         self.custom = use_vmap
         self.selection = contextlib.ExitStack()
+        self.device = options.get("device")
+
+    def is_chunked(self) -> bool:
+        """Position `size` sees the one before it in a sliding window, but opens a new chunk."""
+        assert self.size is not None
+        batch, head, query, key = torch.tensor([0, 0, self.size, self.size - 1], device=self.device)
+        return not self.sees(batch, head, query, key)
 
 
 @contextlib.contextmanager

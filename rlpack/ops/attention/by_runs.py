@@ -1,16 +1,9 @@
-"""Attention over runs. Keys and values are never copied for the samples that share them.
-
-On a CPU each run is one call of torch's flash kernel, and results are merged through their
-log-sum-exp. The backward kernel, given the merged output and log-sum-exp, returns each run's
-exact share of the gradient.
-"""
-
-from typing import Any
+"""Attention on a CPU: a call of torch's flash kernel for each run, merged by log-sum-exp."""
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from rlpack.ops.attention.kernel import Operands, Softmax, cut_like, padded_to
 from rlpack.ops.runs import Run, Runs
 
 SMALL_RUN_PAIRS = 2**19
@@ -21,65 +14,40 @@ _flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 _flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
 
-def attention(
-    query: Tensor, key: Tensor, value: Tensor, runs: Runs, scale: float | None = None
-) -> Tensor:
-    """Attend from this rank's rows to the keys that each of them sees. Differentiable.
-
-    Args:
-        query: [this rank's rows, heads, d].
-        key: [all rows, kv_heads, d].
-        value: [all rows, kv_heads, d].
-        runs: Which keys each query sees.
-        scale: The factor on the scores. None means 1 / sqrt(d).
-
-    Returns:
-        [this rank's rows, heads, d], in the dtype of `query`.
-    """
-    if query.is_cuda:
-        from rlpack.ops import gpu_attention  # only a GPU needs FlexAttention's imports
-
-        return gpu_attention.attention(query, key, value, runs, scale)
-    return _CpuAttention.apply(query, key, value, runs.runs, scale)
+def forward(operands: Operands, runs: Runs, softmax: Softmax) -> tuple[Tensor, Tensor]:
+    """See `Kernel`."""
+    # Widening for all runs at once, where that applies, saves a copy for each of them.
+    inputs = _widened(runs.runs, *_of_one_width(*operands))
+    out, lse = _attend(inputs, runs.runs, softmax.scale)
+    return out[..., : operands.value.shape[-1]].contiguous(), lse
 
 
-class _CpuAttention(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, runs: list[Run], scale: float | None
-    ) -> Tensor:
-        # Widening for all runs at once, where that applies, saves a copy for each of them.
-        out, lse = _attend(_widened(runs, query, key, value), runs, scale)
-        out = out.to(query.dtype)
-        ctx.save_for_backward(query, key, value, out, lse)
-        ctx.runs = runs
-        ctx.scale = scale
-        return out
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        *saved, lse = ctx.saved_tensors
-        query, key, value, out, d_out = _widened(ctx.runs, *saved, d_out.contiguous())
-        d_query = query.new_zeros(query.shape)
-        d_key = key.new_zeros(key.shape)
-        d_value = value.new_zeros(value.shape)
-        # Autograd runs a backward pass under whatever autocast its caller happens to be in.
-        with torch.autocast(query.device.type, enabled=False):
-            for run in ctx.runs:
-                on_queries = _batched(run, run.queries, d_out, query, out, lse, d_query)
-                run_d_out, q, run_out, run_lse, dq = on_queries
-                k, v, dk, dv = _batched(run, run.keys, key, value, d_key, d_value)
-                operands = _widened([run], run_d_out, q, k, v, run_out)
-                parts = _run_gradients(operands, run_lse, run.causal, ctx.scale)
-                for total, part in zip((dq, dk, dv), parts, strict=True):
-                    total += part
-        return d_query, d_key, d_value, None, None
+def backward(
+    operands: Operands, runs: Runs, softmax: Softmax, out: Tensor, lse: Tensor, d_out: Tensor
+) -> Operands:
+    """See `Kernel`."""
+    query, key, value, out, d_out = _widened(runs.runs, *_of_one_width(*operands, out, d_out))
+    d_query = query.new_zeros(query.shape)
+    d_key = key.new_zeros(key.shape)
+    d_value = value.new_zeros(value.shape)
+    for run in runs.runs:
+        on_queries = _batched(run, run.queries, d_out, query, out, lse, d_query)
+        run_d_out, q, run_out, run_lse, dq = on_queries
+        k, v, dk, dv = _batched(run, run.keys, key, value, d_key, d_value)
+        inputs = _widened([run], run_d_out, q, k, v, run_out)
+        parts = _run_gradients(inputs, run_lse, run.causal, softmax.scale)
+        for total, part in zip((dq, dk, dv), parts, strict=True):
+            total += part
+    return cut_like(Operands(d_query, d_key, d_value), operands)
 
 
-def _attend(
-    operands: tuple[Tensor, ...], runs: list[Run], scale: float | None
-) -> tuple[Tensor, Tensor]:
+def _of_one_width(*tensors: Tensor) -> list[Tensor]:
+    """Latent attention has values of another width than its keys, which the kernel refuses."""
+    width = max(x.shape[-1] for x in tensors)
+    return [padded_to(width, x) for x in tensors]
+
+
+def _attend(operands: tuple[Tensor, ...], runs: list[Run], scale: float) -> tuple[Tensor, Tensor]:
     """The output [rows, heads, d] and its log-sum-exp [rows, heads], merged over the runs."""
     query, key, value = operands
     precise = torch.promote_types(query.dtype, torch.float32)
@@ -103,7 +71,7 @@ def _attend(
 
 
 def _run_gradients(
-    operands: tuple[Tensor, ...], lse: Tensor, causal: bool, scale: float | None
+    operands: tuple[Tensor, ...], lse: Tensor, causal: bool, scale: float
 ) -> tuple[Tensor, ...]:
     """One run's share of the gradients for its queries, keys and values."""
     d_out, q, k, v, out = operands
