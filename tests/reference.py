@@ -3,9 +3,46 @@
 import random
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, CompressedTensorsConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    CompressedTensorsConfig,
+)
 
 VOCAB = 101  # odd, so that tensor parallelism pads it
+EXPERTS = dict(num_experts_per_tok=2, moe_intermediate_size=32)
+DELTA_NET = dict(
+    layer_types=["linear_attention", "full_attention"] * 2,
+    linear_num_key_heads=2,
+    linear_num_value_heads=4,
+    linear_key_head_dim=16,
+    linear_value_head_dim=8,
+    head_dim=32,
+    rope_parameters=dict(
+        rope_type="default", rope_theta=1e4, partial_rotary_factor=0.25, mrope_section=[2, 1, 1]
+    ),
+)
+LATENT = dict(
+    num_key_value_heads=4,
+    q_lora_rank=32,
+    kv_lora_rank=16,
+    qk_nope_head_dim=16,
+    qk_rope_head_dim=8,
+    v_head_dim=12,
+    head_dim=8,
+)
+GROUPED_EXPERTS = dict(n_routed_experts=8, n_group=4, topk_group=2, first_k_dense_replace=1)
+VISION = dict(depth=1, hidden_size=32, intermediate_size=32, num_heads=2, out_hidden_size=64)
+FAMILY_SIZES = {
+    "gpt_oss": dict(num_local_experts=4, num_experts_per_tok=2, sliding_window=20),
+    "qwen3_moe": EXPERTS | dict(num_experts=4, norm_topk_prob=True),
+    "qwen3_5_text": DELTA_NET,
+    "qwen3_5_moe_text": DELTA_NET
+    | EXPERTS
+    | dict(num_experts=4, shared_expert_intermediate_size=48),
+    "deepseek_v3": LATENT | EXPERTS | GROUPED_EXPERTS,
+}
 
 
 def save_model(folder, family="llama", seed=0, **changes):
@@ -19,15 +56,25 @@ def save_model(folder, family="llama", seed=0, **changes):
     sizes |= dict(
         num_key_value_heads=2, vocab_size=VOCAB, initializer_range=0.1, max_position_embeddings=256
     )
-    if family == "qwen3_moe":
-        sizes |= dict(
-            num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32, norm_topk_prob=True
-        )
+    is_multimodal = f"{family}_text" in FAMILY_SIZES
+    sizes |= FAMILY_SIZES.get(f"{family}_text" if is_multimodal else family, {}) | changes
+    if "layer_types" in sizes:
+        sizes["layer_types"] = sizes["layer_types"][: sizes["num_hidden_layers"]]
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes | changes))
+    if is_multimodal:
+        config = AutoConfig.for_model(family, text_config=sizes, vision_config=VISION)
+        config.tie_word_embeddings = config.text_config.tie_word_embeddings
+        model = AutoModelForImageTextToText.from_config(config)
+    else:
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes))
     for parameter in model.parameters():
         if parameter.dim() == 1:  # norms and biases, whose defaults would hide a mix-up
             parameter.data += 0.1 * torch.randn_like(parameter)
+    for name, tensor in model.state_dict().items():
+        if name.endswith("A_log"):  # by default most heads forget all within a few tokens
+            tensor.copy_(torch.linspace(-5, 0, len(tensor)))
+        if name.endswith("e_score_correction_bias"):
+            tensor.normal_(std=0.1)
     model.save_pretrained(folder)
     return folder
 

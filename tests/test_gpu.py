@@ -12,6 +12,7 @@ import rlpack
 from rlpack import Actor, Critic, Optimizer, Parallel
 from rlpack.actor.parallel import join
 from rlpack.integrations.transformers import backward
+from rlpack.ops import recurrence
 from rlpack.ops.head import Head
 from rlpack.packing.cost import ALWAYS_SHARE
 from rlpack.packing.recipes import FP8_RECIPES, RECIPES
@@ -20,7 +21,7 @@ from rlpack.rollout.transformers import TransformersEngine
 from tests import reference as ref
 from tests.actor import test_checkpoint, test_fp8, test_pieces
 from tests.integrations import test_transformers_backward
-from tests.ops import test_attention, test_head, test_triton
+from tests.ops import test_attention, test_head, test_recurrence, test_triton
 
 pytestmark = pytest.mark.gpu
 BATCH = ref.batch(ref.random_tree(1, step=60))
@@ -49,6 +50,25 @@ def test_attention_over_runs(layer, dtype, tolerance):
 def test_attention_with_wide_heads(width):
     layer = test_attention.Layer(width=width, value_width=width)
     test_attention.check(0, layer, "cuda", torch.bfloat16, 2e-2, step=150)
+
+
+@pytest.mark.parametrize("kind", ["gated_delta", "state_space"])
+def test_recurrence_in_plain_torch(kind):
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        for budget in 160, 8192:
+            test_recurrence.check(kind, 2, budget, "cuda", tolerance=1e-4)
+
+
+@pytest.mark.skipif(not recurrence.HAS_FLA, reason="needs flash-linear-attention")
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("kind", ["gated_delta", "state_space"])
+def test_recurrence_by_flash_linear_attention(kind, backward):
+    from fla.utils import IS_NVIDIA_HOPPER, TRITON_ABOVE_3_7_1
+
+    if backward and IS_NVIDIA_HOPPER and not TRITON_ABOVE_3_7_1:
+        pytest.skip("on Hopper its backward pass needs Triton 3.7.1")
+    for budget in 160, 8192:
+        test_recurrence.check(kind, 2, budget, "cuda", torch.bfloat16, 3e-2, backward)
 
 
 def test_log_prob_head():

@@ -31,10 +31,10 @@ class Trait(Enum):
     UNKNOWN_MODEL = "a forward pass that rlpack does not know", Part.HEAD | Part.ATTENTION
 
     OTHER_HEAD = "an LM head that is not a plain matrix", Part.HEAD
-    CHANGED_LOGITS = "a head that scales or caps its logits", Part.HEAD
+    CHANGED_LOGITS = "a head that changes its logits", Part.HEAD
     MULTI_TOKEN_PREDICTION = "multi-token prediction", Part.HEAD
 
-    OTHER_LAYER = "layers that are not plain attention", Part.ATTENTION
+    OTHER_LAYER = "a kind of layer that rlpack does not know", Part.ATTENTION
     OTHER_ATTENTION = "an attention of its own", Part.ATTENTION
     NOT_CAUSAL = "attention that is not causal", Part.ATTENTION
     SLIDING_WINDOW = "a sliding window", Part.ATTENTION

@@ -1,7 +1,7 @@
 """The traits of a transformers model that show in its config, its head and its PEFT adapters.
 
 The rest show only when the model runs, and `rlpack.integrations.transformers` probes for them.
-A sliding window and attention dropout are not listed, since that integration computes both.
+What that integration computes is not listed: windows, sinks, soft caps, dropout and recurrences.
 """
 
 import re
@@ -12,13 +12,16 @@ from torch import nn
 
 from rlpack.models.sharing import Obstacle, Support, Trait
 
-ATTENTION_LAYER_TYPES = frozenset({"full_attention", "sliding_attention", "chunked_attention"})
+RECURRENT_LAYER_TYPES = frozenset({"linear_attention", "hybrid"})
+# Others pick their keys by a score, for example, which a probe of a few tokens would not show.
+KNOWN_LAYER_TYPES = RECURRENT_LAYER_TYPES.union(
+    {"full_attention", "sliding_attention", "chunked_attention", "conv", "mlp", "moe"}
+)
 
 # These choose their frequencies or their scale by the longest position in the call.
 LENGTH_DEPENDENT_ROPE = re.compile("dynamic|longrope|long_mscale")
 
 REFUSED_SETTINGS = {
-    "attn_logit_softcapping": Trait.CAPPED_ATTENTION,
     "output_router_logits": Trait.ROUTER_LOSS,
 }
 
@@ -91,6 +94,15 @@ def head_of(lm: Any) -> Any:
     return getattr(lm, "score", None) if head is None else head
 
 
+def recurrent_layer_count(lm: Any) -> int:
+    """How many layers have a recurrence, by the model's config."""
+    return sum(kind in RECURRENT_LAYER_TYPES for kind in _layer_types(lm))
+
+
+def _layer_types(lm: Any) -> list[str]:
+    return getattr(lm.config.get_text_config(decoder=True), "layer_types", None) or []
+
+
 def adapter_configs(model: nn.Module, lm: Any) -> list[Any]:
     """The configs of all PEFT adapters, active or not, on `lm` or on a wrapper around it."""
     configs: dict[int, Any] = {}
@@ -130,11 +142,12 @@ def _adapter_obstacles(model: nn.Module, lm: Any) -> Iterator[Obstacle]:
 
 def _layer_obstacles(lm: Any) -> Iterator[Obstacle]:
     config = lm.config.get_text_config(decoder=True)
-    other_layers = set(getattr(config, "layer_types", None) or ()) - ATTENTION_LAYER_TYPES
+    other_layers = set(_layer_types(lm)) - KNOWN_LAYER_TYPES
     if other_layers:
         yield Obstacle(Trait.OTHER_LAYER, f"layer_types has {', '.join(sorted(other_layers))}")
 
-    if not lm.is_backend_compatible():
+    # Many models that use a backend do not declare it.
+    if not (lm.is_backend_compatible() or lm._can_set_attn_implementation()):
         yield Obstacle(Trait.OTHER_ATTENTION, "it does not support attention backends")
 
     rope = LENGTH_DEPENDENT_ROPE.search(str(getattr(config, "rope_parameters", "")))
@@ -153,5 +166,3 @@ def _head_obstacles(lm: Any) -> Iterator[Obstacle]:
         yield Obstacle(Trait.OTHER_HEAD, "get_output_embeddings() finds none")
     elif getattr(type(head), "forward", None) is not nn.Linear.forward:
         yield Obstacle(Trait.OTHER_HEAD, f"{type(head).__module__}.{type(head).__name__}")
-    elif head.bias is not None:
-        yield Obstacle(Trait.OTHER_HEAD, "it has a bias")

@@ -1,7 +1,10 @@
-"""How a piece hands its keys and values to the pieces below it, and gets their gradient back.
+"""How a piece hands its state to the pieces below it, and gets that state's gradient back.
 
-Both travel outside autograd's graph, in a `State`. That is what lets a piece run without a graph,
-in another call of a pipeline, or within a recomputed layer.
+An attention layer's state is its keys and values. A recurrent layer's is what it holds at the rows
+from which other pieces go on.
+
+Both state and gradient travel outside autograd's graph, in a `State`. That is what lets a piece run
+without a graph, in another call of a pipeline, or within a recomputed layer.
 """
 
 from collections.abc import Hashable, Iterator, Sequence
@@ -13,6 +16,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from rlpack.ops.scoring import Scores
+from rlpack.ops.ties import after
 from rlpack.packing.batch import MicroBatch
 
 
@@ -54,6 +58,18 @@ class Handover:
         if not self.above:
             return own_rows
         return torch.cat([own_rows, *(state.tensors[name] for state in self.above)])
+
+    def inherited(self, name: Hashable) -> Tensor | None:
+        """What the pieces above have left under this name, one after another, if there are any."""
+        if not self.above:
+            return None
+        # Autograd visits only what leads to a leaf, so the pool gets one, of no rows.
+        no_rows = self.above[0].tensors[name][:0].clone().requires_grad_()
+        return Handover(above=self.above).pooled(name, no_rows)
+
+    def leave(self, name: Hashable, state: Tensor, out: Tensor) -> Tensor:
+        """Leave `state` to the pieces below. Returns `out`, whose backward pass brings theirs."""
+        return after(out, Handover(self.own).pooled(name, state))
 
 
 class _Pool(torch.autograd.Function):

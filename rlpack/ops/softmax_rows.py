@@ -15,12 +15,13 @@ MIN_TILE_ROWS = 2
 LN2 = math.log(2)
 
 
-def row_stats(logits: Tensor, scale: Tensor) -> Tensor:
+def row_stats(logits: Tensor, scale: Tensor, cap: float | None = None) -> Tensor:
     """Reduce each row to the three numbers that give its log-sum-exp and its entropy.
 
     Args:
         logits: [n, vocabulary], in any precision.
         scale: [n] in fp32: the inverse temperatures.
+        cap: If given, a logit x first becomes cap * tanh(x / cap).
 
     Returns:
         [3, n] in fp32. With z = scale * logits and u = z - max z, the rows are max z, sum(exp u)
@@ -29,7 +30,7 @@ def row_stats(logits: Tensor, scale: Tensor) -> Tensor:
     stats = logits.new_empty(3, len(logits), dtype=torch.float32)
     top, total, moment = stats
     base2_scale = scale[:, None] / LN2
-    for rows, u, scratch in _tiles(logits):
+    for rows, u, scratch in _tiles(logits, cap):
         torch.amax(u, 1, out=top[rows])
         u.sub_(top[rows, None])
         u.mul_(base2_scale[rows])
@@ -42,7 +43,14 @@ def row_stats(logits: Tensor, scale: Tensor) -> Tensor:
     return stats
 
 
-def row_gradient(logits: Tensor, scale: Tensor, lse: Tensor, offset: Tensor, slope: Tensor) -> None:
+def row_gradient(
+    logits: Tensor,
+    scale: Tensor,
+    lse: Tensor,
+    offset: Tensor,
+    slope: Tensor,
+    cap: float | None = None,
+) -> None:
     """Overwrite the logits with exp(u) * (offset + slope * u), where u = scale * logits - lse.
 
     Args:
@@ -51,22 +59,36 @@ def row_gradient(logits: Tensor, scale: Tensor, lse: Tensor, offset: Tensor, slo
         lse: [n] in fp32: the log-sum-exp of the scaled logits.
         offset: [n] in fp32.
         slope: [n] in fp32.
+        cap: As for `row_stats`. The result is then multiplied by the cap's slope.
     """
     shift = (lse / scale)[:, None]
     base2_scale = (scale / LN2)[:, None]
     base2_slope = (slope * LN2)[:, None]
-    for rows, u, scratch in _tiles(logits):
+    for rows, u, scratch in _tiles(logits, cap):
+        through_cap = None if cap is None else cap_slope(u, cap)
         u.sub_(shift[rows])
         u.mul_(base2_scale[rows])
         probabilities = torch.exp2(u, out=scratch)
         u.mul_(base2_slope[rows])
         u.add_(offset[rows, None])
         u.mul_(probabilities)
+        if through_cap is not None:
+            u.mul_(through_cap)
         logits[rows] = u
 
 
-def _tiles(logits: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Yield rows, an fp32 copy of their logits, and scratch space of the same shape.
+def cap_(logits: Tensor, cap: float | None) -> Tensor:
+    """Apply a soft cap in place, if there is one."""
+    return logits if cap is None else logits.div_(cap).tanh_().mul_(cap)
+
+
+def cap_slope(capped: Tensor, cap: float) -> Tensor:
+    """The derivative of a soft cap, from its result."""
+    return 1 - (capped / cap).square_()
+
+
+def _tiles(logits: Tensor, cap: float | None) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Yield rows, an fp32 copy of their capped logits, and scratch space of the same shape.
 
     Every tile uses the same two buffers, so each overwrites the one before.
     """
@@ -78,4 +100,4 @@ def _tiles(logits: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
         rows = slice(start, start + size)
         tile = copy[:size]
         tile.copy_(logits[rows])
-        yield rows, tile, scratch[:size]
+        yield rows, cap_(tile, cap), scratch[:size]

@@ -27,12 +27,13 @@ _E4M3_MAX = tl.constexpr(fp8_blocks.E4M3_MAX)
 _SMALLEST_SCALE = tl.constexpr(fp8_blocks.SMALLEST_SCALE)
 
 
-def row_stats(logits: Tensor, scale: Tensor) -> Tensor:
+def row_stats(logits: Tensor, scale: Tensor, cap: float | None = None) -> Tensor:
     """Reduce each row of logits to what its log-sum-exp and entropy need.
 
     Args:
         logits: [n, vocabulary], with adjacent columns.
         scale: Contiguous fp32 [n], the inverse of each row's temperature.
+        cap: If given, a logit x first becomes cap * tanh(x / cap).
 
     Returns:
         fp32 [3, n]. With z = scale * logits and u = z - max z: max z, sum(exp u), sum(u exp u).
@@ -40,23 +41,34 @@ def row_stats(logits: Tensor, scale: Tensor) -> Tensor:
     count, width = logits.shape
     stats = logits.new_empty(3, count, dtype=torch.float32)
     grid = (count,)
-    _row_stats[grid](logits, scale, stats, count, logits.stride(0), width, COLUMNS, num_warps=WARPS)
+    _row_stats[grid](
+        logits, scale, stats, count, logits.stride(0), width, COLUMNS, cap, num_warps=WARPS
+    )
     return stats
 
 
 @triton.jit
-def _row_stats(logits, scales, stats, count, stride, width: tl.constexpr, COLUMNS: tl.constexpr):
+def _row_stats(
+    logits,
+    scales,
+    stats,
+    count,
+    stride,
+    width: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    CAP: tl.constexpr,
+):
     row = tl.program_id(0).to(tl.int64)
     row_logits = logits + row * stride
     scale = tl.load(scales + row)
     # Starting from a real logit, and not from -inf, keeps the first rescaling finite.
-    top = tl.load(row_logits).to(tl.float32) * scale
+    top = _capped(tl.load(row_logits), CAP) * scale
     total = tl.zeros_like(top)
     moment = tl.zeros_like(top)
     for start in range(0, width, COLUMNS):
         column = start + tl.arange(0, COLUMNS)
         inside = column < width
-        z = tl.load(row_logits + column, inside, 0.0).to(tl.float32) * scale
+        z = _capped(tl.load(row_logits + column, inside, 0.0), CAP) * scale
         new_top = tl.maximum(top, tl.max(tl.where(inside, z, top)))
         u = tl.where(inside, z - new_top, 0.0)
         exp_u = tl.where(inside, tl.exp(u), 0.0)
@@ -70,7 +82,14 @@ def _row_stats(logits, scales, stats, count, stride, width: tl.constexpr, COLUMN
     tl.store(stats + 2 * count + row, moment)
 
 
-def row_gradient(logits: Tensor, scale: Tensor, lse: Tensor, offset: Tensor, slope: Tensor) -> None:
+def row_gradient(
+    logits: Tensor,
+    scale: Tensor,
+    lse: Tensor,
+    offset: Tensor,
+    slope: Tensor,
+    cap: float | None = None,
+) -> None:
     """Overwrite logits with exp(u) * (offset + slope * u), where u = scale * logits - lse.
 
     Args:
@@ -79,23 +98,36 @@ def row_gradient(logits: Tensor, scale: Tensor, lse: Tensor, offset: Tensor, slo
         lse: fp32 [n], the log-sum-exp of each scaled row.
         offset: fp32 [n].
         slope: fp32 [n].
+        cap: As for `row_stats`. The result is then multiplied by the cap's slope.
     """
     count, width = logits.shape
     vectors = [x.contiguous() for x in (scale, lse, offset, slope)]
     grid = (count, triton.cdiv(width, COLUMNS))
-    _row_gradient[grid](logits, *vectors, width, logits.stride(0), COLUMNS, num_warps=WARPS)
+    _row_gradient[grid](logits, *vectors, width, logits.stride(0), COLUMNS, cap, num_warps=WARPS)
 
 
 @triton.jit
-def _row_gradient(logits, scales, lses, offsets, slopes, width, stride, COLUMNS: tl.constexpr):
+def _row_gradient(
+    logits, scales, lses, offsets, slopes, width, stride, COLUMNS: tl.constexpr, CAP: tl.constexpr
+):
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     inside = column < width
     places = logits + row * stride + column
-    z = tl.load(places, inside, 0.0).to(tl.float32) * tl.load(scales + row)
-    u = z - tl.load(lses + row)
+    capped = _capped(tl.load(places, inside, 0.0), CAP)
+    u = capped * tl.load(scales + row) - tl.load(lses + row)
     gradient = tl.exp(u) * (tl.load(offsets + row) + tl.load(slopes + row) * u)
+    if CAP is not None:
+        gradient *= 1 - capped * capped / (CAP * CAP)
     tl.store(places, gradient.to(logits.dtype.element_ty), inside)
+
+
+@triton.jit
+def _capped(logits, CAP: tl.constexpr):
+    logits = logits.to(tl.float32)
+    if CAP is not None:
+        logits = CAP * (2 * tl.sigmoid(logits * (2 / CAP)) - 1)  # Triton has no tanh
+    return logits
 
 
 def quantize_blocks(x: Tensor, block_rows: int) -> tuple[Tensor, Tensor]:

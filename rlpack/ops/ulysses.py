@@ -23,6 +23,11 @@ def split_by_rows(heads: Tensor, group: dist.ProcessGroup) -> Tensor:
     return _Exchange.apply(for_each_rank, group).transpose(0, 1).flatten(1, 2)
 
 
+def own_heads(per_head: Tensor, group: dist.ProcessGroup | None) -> Tensor:
+    """The part of a weight [heads, ...] that goes with `split_by_heads`."""
+    return per_head if group is None else per_head.chunk(group.size())[group.rank()]
+
+
 class _Exchange(torch.autograd.Function):
     """Send entry i of the first axis to rank i. It is its own transpose."""
 

@@ -28,6 +28,11 @@ class Ancestors:
     """[H]: each row's place in its sample."""
     shards: Ints
     """[cp, H/cp]: the ones that each context-parallel rank holds."""
+    entries: Ints
+    """For each of the micro-batch's samples, where it goes on from, or -1 if it starts here.
+
+    That is a place among the distinct last rows of the pieces' samples, one piece after another.
+    """
 
     @classmethod
     def of(
@@ -43,7 +48,9 @@ class Ancestors:
         reaches = []
         positions = []
         shards = []
+        entries = np.full(len(piece.samples), -1)
         rows_so_far = 0
+        exits_so_far = 0
         for depth, (above, above_index) in enumerate(waiting):
             first, reach = _readers(piece.samples[members], index.bounds, above, above_index)
             if not reach.any():
@@ -54,12 +61,20 @@ class Ancestors:
             positions.append(above_index.row_positions)
             shards.append(above_index.shards + rows_so_far)
             rows_so_far += above_index.total
+
+            # A deeper piece has a sample's later rows, and overwrites this.
+            exits, exit_of_sample = np.unique(above_index.last_rows, return_inverse=True)
+            with_rows = above.samples[above.lengths > 0]
+            _, here, there = np.intersect1d(piece.samples, with_rows, return_indices=True)
+            entries[here] = exits_so_far + exit_of_sample[there]
+            exits_so_far += len(exits)
         return cls(
             depths=depths,
             first=np.concatenate(firsts),
             reach=np.concatenate(reaches),
             positions=np.concatenate(positions),
             shards=np.concatenate(shards, axis=1),
+            entries=entries,
         )
 
 

@@ -118,6 +118,11 @@ class IndexMap:
         positions[self.rows] = self.positions
         return positions
 
+    @property
+    def last_rows(self) -> Ints:
+        """The row of each sample's last token. An empty sample has no entry."""
+        return self.rows[self.lengths.cumsum()[self.lengths > 0] - 1]
+
     @cached_property
     def shards(self) -> Ints:
         """[cp, T/cp]: every context-parallel rank's rows."""

@@ -128,6 +128,9 @@ def small_model(model_type, threshold=LONG, auto_class=AutoModelForCausalLM, **c
     torch.manual_seed(0)
     model = auto_class.from_config(config, dtype=torch.float32)
     enlarge(model.parameters())
+    for name, tensor in model.state_dict().items():
+        if name.endswith("A_log"):  # by default most heads forget all within a few tokens
+            tensor -= 4
     return model.eval()
 
 

@@ -203,15 +203,10 @@ def test_samples_about_as_long_as_the_window_are_exact(length):
 @pytest.mark.parametrize(
     ("model_type", "settings", "message"),
     [
-        ("gemma2", {}, "attn_logit_softcapping"),
-        ("gemma4_text", {"final_logit_softcapping": 30.0}, "scales or caps its logits"),
-        ("granite", {"logits_scaling": 2.0}, "scales or caps its logits"),
-        ("gpt_oss", {}, "attention sinks"),
-        ("qwen3_5", {}, "linear_attention"),
-        ("phi", {}, "bias"),
+        ("zamba", {}, "a recurrence other than"),
+        ("deepseek_v32", {}, "indexed_attention"),
+        ("bart", {}, "position from its row"),
         ("mixtral", {"output_router_logits": True}, "output_router_logits"),
-        # The threshold is far past the probe's and the batch's length.
-        ("llama4_text", {"no_rope_layers": [0] * 4, "floor_scale": 8192}, "position from its row"),
     ],
 )
 def test_a_model_that_would_be_wrong_is_refused_by_name(model_type, settings, message):
@@ -249,7 +244,7 @@ def test_a_head_that_is_changed_later_is_checked_again():
     check(model)
     head = model.lm_head
     head.forward = lambda hidden: 30 * torch.tanh(hidden @ head.weight.T / 30)
-    with pytest.raises(UnsupportedError, match="scales or caps"):
+    with pytest.raises(UnsupportedError, match="changes its logits"):
         log_probs(model, *BATCH)
 
 

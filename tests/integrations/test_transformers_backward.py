@@ -30,7 +30,7 @@ def load(folder, kind="plain"):
         ("llama", {}, 2, 64),
         ("qwen3_moe", {}, 1, 64),
         ("mistral", {"sliding_window": 20}, 1, 32),
-        ("mistral", {"sliding_window": 20}, 2, 64),
+        ("qwen3_5_text", {}, 2, 64),
     ],
 )
 def test_any_budget(folders, family, settings, seed, budget, kind):

@@ -23,7 +23,7 @@ NO_SMALL_MODEL = {
     "musicgen_melody": "its config describes more than the causal LM",
 }
 MODEL_TYPES = sorted(set(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES) - set(NO_SMALL_MODEL))
-FEWEST_EXACT_TYPES = 85
+FEWEST_EXACT_TYPES = 125
 
 
 def rope(rope_type, **settings):
@@ -44,11 +44,11 @@ VARIANTS = [
     ("phimoe", rope("yarn", short_mscale=1.0, long_mscale=2.0, **STRETCHED), "long_mscale"),
     ("ministral3", rope("yarn", llama_4_scaling_beta=0.5, **STRETCHED), None),
     ("llama4_text", NO_ROPE | dict(attn_temperature_tuning=False), None),
-    ("llama4_text", NO_ROPE, "position from its row"),
+    ("llama4_text", NO_ROPE, None),
     ("gemma3_text", dict(use_bidirectional_attention=True), "not causal"),
-    ("gemma4_text", dict(final_logit_softcapping=30.0), "caps its logits"),
+    ("gemma4_text", dict(final_logit_softcapping=30.0), None),
     ("gpt2", dict(scale_attn_by_inverse_layer_idx=True), None),
-    ("lfm2", dict(full_attn_idxs=[1, 3]), "conv"),
+    ("lfm2", dict(full_attn_idxs=[1, 3]), None),
     ("kolibri1_1", dict(num_hidden_layers=5, kv_source_layers=[*range(5)]), "indexed_attention"),
 ]
 

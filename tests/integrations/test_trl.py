@@ -116,6 +116,11 @@ def test_grpo_learns_the_same_from_fewer_rows(chat_model, tmp_path, caplog, sett
     assert "rlpack" not in caplog.text
 
 
+@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "gpt_oss"])
+def test_grpo_on_a_hybrid_and_on_attention_sinks(chat_models, tmp_path, family):
+    assert compare("GRPO", chat_models(family), tmp_path) < 0.9
+
+
 def test_micro_batches_run_together_in_the_rows_that_sharing_frees(chat_model, tmp_path):
     assert len(train(True, "GRPO", chat_model, tmp_path, max_steps=1).rows) == 2
 

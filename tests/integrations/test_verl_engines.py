@@ -186,6 +186,11 @@ def test_a_mixture_of_experts_gets_verls_gradient(chat_models, engine):
     assert_shared(ranks.run(2, on_and_off, chat_models("qwen3_moe"), engine, changes))
 
 
+@pytest.mark.parametrize("case", ["fused", "plain"])
+def test_text_on_qwen3_5s_multimodal_checkpoint_gets_verls_gradient(chat_models, case):
+    assert_shared(ranks.run(2, on_and_off, chat_models("qwen3_5"), "fsdp2", FSDP_CASES[case]))
+
+
 def with_megatrons_fused_head(folder):
     """verl's own pass needs a GPU then, so both runs of the engine are rlpack's."""
     with mock.patch.object(ours, "disable", ours.enable):

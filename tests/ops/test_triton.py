@@ -19,26 +19,27 @@ def compare(device="cpu"):
     torch.manual_seed(0)
     compare_softmax_rows(device, torch.float32, tolerance=1e-4)
     compare_softmax_rows(device, torch.bfloat16, tolerance=1e-2)
+    compare_softmax_rows(device, torch.float32, tolerance=1e-3, cap=60.0)
     x = values_that_need_no_rounding()
     for view in x, x.T, x.bfloat16():
         for block_rows in 1, 128:
             compare_quantizer(device, view, block_rows)
 
 
-def compare_softmax_rows(device, dtype, tolerance):
+def compare_softmax_rows(device, dtype, tolerance, cap=None):
     from rlpack.ops import triton_kernels
 
     logits = (4 * torch.randn(3, 9001) - 50).to(dtype)
     scale = torch.rand(3) + 0.5
-    stats = softmax_rows.row_stats(logits, scale)
-    actual = triton_kernels.row_stats(logits.to(device), scale.to(device))
+    stats = softmax_rows.row_stats(logits, scale, cap)
+    actual = triton_kernels.row_stats(logits.to(device), scale.to(device), cap)
     torch.testing.assert_close(actual.cpu(), stats, rtol=1e-4, atol=1e-5)
 
     top, total, _ = stats
     vectors = scale, top + total.log(), torch.randn(3), torch.randn(3)
     twin = logits.to(device, copy=True)
-    softmax_rows.row_gradient(logits, *vectors)
-    triton_kernels.row_gradient(twin, *(x.to(device) for x in vectors))
+    softmax_rows.row_gradient(logits, *vectors, cap)
+    triton_kernels.row_gradient(twin, *(x.to(device) for x in vectors), cap)
     torch.testing.assert_close(twin.cpu(), logits, rtol=tolerance, atol=1e-6)
 
 
@@ -85,9 +86,9 @@ def compile_for_hopper():
     quantizer_pointers = ["*bf16", "*fp8e4nv", "*fp32"]
     return [
         compile_kernel(
-            kernels._row_stats, ["*bf16", "*fp32", "*fp32"], width=151936, COLUMNS=columns
+            kernels._row_stats, ["*bf16", "*fp32", "*fp32"], width=151936, COLUMNS=columns, CAP=30.0
         ),
-        compile_kernel(kernels._row_gradient, ["*bf16"] + ["*fp32"] * 4, COLUMNS=columns),
+        compile_kernel(kernels._row_gradient, ["*bf16"] + ["*fp32"] * 4, COLUMNS=columns, CAP=None),
         compile_kernel(
             kernels._quantize, quantizer_pointers, ROWS=kernels.ROWS_OF_GROUPS, SQUARE=False
         ),

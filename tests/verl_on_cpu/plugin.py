@@ -58,6 +58,8 @@ class Platform(PlatformCUDA):
 def varlen_attention(query, key, value, mask, length, *, position_ids, softmax_scale, **options):
     """FlashAttention's call on [1, rows, heads, d], on the CPU kernel that rlpack uses too."""
     assert mask is None and not options.get("sliding_window")
+    if position_ids is None:  # the dummy image, whose result verl multiplies by 0
+        return value
     starts = (position_ids[0] == 0).nonzero()[:, 0].tolist()
     sizes = [end - start for start, end in pairwise([*starts, length])]
     samples = zip(*(x.to(value.dtype).split(sizes, 1) for x in (query, key, value)), strict=True)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from rlpack.integrations.transformers.row_numbers import TruePositions
 from rlpack.ops.patching import replaced
 
 NAME = "rlpack"
@@ -21,6 +22,10 @@ NAME = "rlpack"
 
 class Attention(Protocol):
     """What one call of a model does in place of attention."""
+
+    @property
+    def positions(self) -> Tensor:
+        """[rows]: each row's place in its sample."""
 
     def __call__(
         self,
@@ -78,15 +83,21 @@ def attending(configs: Iterable[Any], attention: Attention) -> Iterator[None]:
         _current.reset(token)
 
 
-def follow_masks(layer: nn.Module) -> None:
+def follow_masks(layer: nn.Module, counts_rows: bool = False) -> None:
     """Make an attention layer select rlpack whenever it is given one of rlpack's masks.
 
     Gradient checkpointing calls the layer again in the backward pass, after `attending` has ended.
+
+    Args:
+        layer: The module that calls the attention backend.
+        counts_rows: Whether it reads positions from `torch.arange`, and must be given true ones.
     """
-    if _select in layer._forward_pre_hooks.values():
-        return
-    layer.register_forward_pre_hook(_select, with_kwargs=True)
-    layer.register_forward_hook(_deselect, with_kwargs=True, always_call=True)
+    hooks = layer._forward_pre_hooks.values()
+    if _select not in hooks:
+        layer.register_forward_pre_hook(_select, with_kwargs=True)
+        layer.register_forward_hook(_deselect, with_kwargs=True, always_call=True)
+    if counts_rows and _renumber not in hooks:
+        layer.register_forward_pre_hook(_renumber, with_kwargs=True)
 
 
 def _selected(config: Any) -> contextlib.AbstractContextManager[None]:
@@ -95,15 +106,22 @@ def _selected(config: Any) -> contextlib.AbstractContextManager[None]:
 
 
 def _select(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    for argument in (*args, *kwargs.values()):
-        if isinstance(argument, Mask):
-            argument.selection.enter_context(_selected(layer.config))
+    for mask in _masks_among(args, kwargs):
+        mask.selection.enter_context(_selected(layer.config))
+
+
+def _renumber(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    for mask in _masks_among(args, kwargs):
+        mask.selection.enter_context(TruePositions(mask.attention.positions))
 
 
 def _deselect(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> None:
-    for argument in (*args, *kwargs.values()):
-        if isinstance(argument, Mask):
-            argument.selection.close()
+    for mask in _masks_among(args, kwargs):
+        mask.selection.close()
+
+
+def _masks_among(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Mask]:
+    return [argument for argument in (*args, *kwargs.values()) if isinstance(argument, Mask)]
 
 
 @torch.compiler.disable  # what it does on the host differs with each batch

@@ -1,7 +1,9 @@
 """Decide, once for each model, whether rlpack is exact on it."""
 
+import contextlib
 import logging
 import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +13,10 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from rlpack.errors import UnsupportedError
-from rlpack.integrations.transformers.backend import follow_masks
+from rlpack.integrations.transformers.backend import attending
+from rlpack.integrations.transformers.logits import LogitChange
+from rlpack.integrations.transformers.mixers import KEYWORD, Mixing
+from rlpack.integrations.transformers.packed_attention import PackedAttention
 from rlpack.integrations.transformers.probe import Probe
 from rlpack.models.sharing import Obstacle, Part, Support, Trait
 from rlpack.models.transformers_traits import adapter_configs, head_of, noise_settings, read_support
@@ -21,6 +26,7 @@ from rlpack.packing.spec import Spec
 logger = logging.getLogger(__name__)
 
 NEEDED = Part.HEAD | Part.ATTENTION
+ENCODER_CONFIGS = ("vision_config", "audio_config")
 
 
 @dataclass
@@ -36,7 +42,25 @@ class Accepted:
     """The layers that may be random in training, and the attribute with the rate of each."""
     reuses_layers: bool
     """Whether one attention module runs several times in a pass, so that it names no one state."""
+    has_mixers: bool
+    """Whether it has recurrent layers or convolutions."""
+    logit_change: LogitChange
     has_warned: bool = False
+
+    @contextlib.contextmanager
+    def calling(self, attention: PackedAttention) -> Iterator[dict[str, Any]]:
+        """Surrounds one call of the model on a packed batch, and gives that call's arguments.
+
+        Raises:
+            UnsupportedError: The call did not reach the recurrent layers as the probe's did.
+        """
+        inputs = attention.model_inputs()
+        if self.has_mixers:
+            inputs[KEYWORD] = Mixing(attention.recurrence())
+        with attending(self.configs, attention):
+            yield inputs
+        if self.has_mixers and not inputs[KEYWORD].was_used:
+            raise UnsupportedError(f"{self.probed.model} did not pass keywords on to its layers")
 
     def warn_of_dropout(self) -> None:
         """Say once that the model will share nothing in training, if that is so."""
@@ -69,7 +93,7 @@ def check(model: nn.Module, *, spec: Spec = Spec(recipe="none")) -> None:
     """Refuse a model that `log_probs` would get wrong, before training starts.
 
     The first `log_probs` call does the same. The answer depends on no batch, nor on whether the
-    model is in training mode. It takes two forward passes of a few tokens, so every rank of a
+    model is in training mode. It takes a few forward passes of a few tokens, so every rank of a
     sharded model must call it. Weights, gradients and random generators stay as they were.
 
     Args:
@@ -123,13 +147,18 @@ def accept(
     probe = Probe(model, lm, configs, spec.recipe)
     probe.run(device)
     probed = Support(type(lm).__name__, tuple(probe.obstacles))
-    if probed.obstacle(Part.ATTENTION) is None:
-        for layer in probe.attention_layers:
-            follow_masks(layer)
 
     noise = [(weakref.ref(layer), name) for layer, name in noise_settings(lm)]
-    reuses_layers = len(set(probe.attention_layers)) < len(probe.attention_layers)
-    accepted = Accepted(fingerprint, probed, configs, cost_of(lm.config), noise, reuses_layers)
+    accepted = Accepted(
+        fingerprint=fingerprint,
+        probed=probed,
+        configs=configs,
+        cost=cost_of(lm.config),
+        noise=noise,
+        reuses_layers=probe.reuses_layers,
+        has_mixers=probe.has_mixers,
+        logit_change=probe.logit_change,
+    )
     _accepted[model] = accepted
     probed.require(needs)
     return accepted
@@ -142,11 +171,13 @@ def _fingerprint(model: nn.Module, lm: Any) -> tuple[Any, ...]:
     return id(head), "forward" in vars(head), tuple(head._forward_hooks), *adapters
 
 
-def _configs(lm: nn.Module) -> list[Any]:
+def _configs(lm: Any) -> list[Any]:
+    """All but those of encoders, which verl runs on a dummy image even in a batch of text."""
+    encoders = [id(getattr(lm.config, name, None)) for name in ENCODER_CONFIGS]
     configs = {}
     for module in lm.modules():
         config = vars(module).get("config")
-        if isinstance(config, PreTrainedConfig):
+        if isinstance(config, PreTrainedConfig) and id(config) not in encoders:
             configs[id(config)] = config
     return list(configs.values())
 

@@ -9,9 +9,11 @@ from torch import Tensor, nn
 from rlpack.integrations.transformers.backend import Mask
 from rlpack.ops.attention import attention
 from rlpack.ops.handover import Handover
+from rlpack.ops.recurrence import Recurrence
 from rlpack.ops.runs import Runs
-from rlpack.ops.ulysses import split_by_heads, split_by_rows
+from rlpack.ops.ulysses import own_heads, split_by_heads, split_by_rows
 from rlpack.packing.ancestors import Ancestors
+from rlpack.packing.lineage import Lineage
 from rlpack.packing.packed import Packed
 
 
@@ -40,12 +42,22 @@ class PackedAttention:
         # device memory until the next garbage collection.
         self._windowed: dict[Any, Runs] = {}
 
+    @property
+    def positions(self) -> Tensor:
+        """[rows]: the place of each of this rank's rows in its sample."""
+        return self.packed.position_ids[0, self.own_rows]
+
+    def recurrence(self) -> Recurrence:
+        """The same micro-batch, for recurrent layers."""
+        lineage = Lineage.of(self.packed.index, self.runs.ancestors, self.handover.own is not None)
+        return Recurrence(lineage, self.packed.device, self.handover, self.ulysses)
+
     def model_inputs(self) -> dict[str, Any]:
         """The arguments with which a model runs this rank's rows."""
         input_ids = self.packed.input_ids[:, self.own_rows].long()
         return {
             "input_ids": input_ids,
-            "position_ids": self.packed.position_ids[:, self.own_rows],
+            "position_ids": self.positions[None],
             # Without a mask, transformers would search the positions for samples by itself.
             "attention_mask": torch.ones_like(input_ids, dtype=torch.bool),
             "use_cache": False,
@@ -68,7 +80,7 @@ class PackedAttention:
         if self.ulysses is not None:
             query, key, value = (split_by_heads(x, self.ulysses) for x in (query, key, value))
             if s_aux is not None:
-                s_aux = s_aux.chunk(self.ulysses.size())[self.ulysses.rank()]
+                s_aux = own_heads(s_aux, self.ulysses)
         key = self.handover.pooled((module, "key"), key)
         value = self.handover.pooled((module, "value"), value)
         runs = self._runs_under(mask)

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from rlpack.errors import InputError
-from rlpack.integrations.transformers.backend import attending
 from rlpack.integrations.transformers.checking import NEEDED, accept, language_model
 from rlpack.integrations.transformers.packed_attention import PackedAttention
 from rlpack.models.sharing import Part
@@ -21,6 +20,7 @@ from rlpack.ops.head import Head, LogProbs
 from rlpack.ops.objective import Objective
 from rlpack.ops.patching import replaced
 from rlpack.ops.scoring import OwnTargets, Scores, score_tokens, score_values, spread
+from rlpack.ops.ties import after
 from rlpack.packing.arrays import Bools, Ints
 from rlpack.packing.packed import preprocess_thd
 from rlpack.packing.request import Request, Targets, check_ids
@@ -95,7 +95,8 @@ class Scorer:
         self.can_share = self.accepted.dropout(active_only=True) is None
         self._layer = head_of(self.lm)
         self._has_own_forward = "forward" in vars(self._layer)
-        self._head = Head(chunks=chunks)
+        change = self.accepted.logit_change
+        self._head = Head(chunks=chunks, scale=change.scale, cap=change.cap)
 
     def check_ids(self, ids: Ints, wanted: Bools) -> None:
         """Raise an `InputError` for a token that the model cannot read, or cannot predict."""
@@ -118,26 +119,23 @@ class Scorer:
             scores = self._score(hidden[0], own, objective)
             scored.append(scores)
             result = scores.values if scores.loss is None else scores.loss
-            # Shaped as logits are. Not a view, on which FSDP warns that its hook may be lost.
-            return result.reshape(1, -1, 1).clone()
+            return after(result.new_zeros(1, 1, 1), result)  # shaped as logits are
 
-        with attending(self.accepted.configs, attention), replaced(self._layer, "forward", head):
-            passed = model(**attention.model_inputs(), return_dict=True).logits
+        with self.accepted.calling(attention) as inputs, replaced(self._layer, "forward", head):
+            passed = model(**inputs, return_dict=True).logits
 
-        # A wrapper may have rounded its output, yet its hooks must see the gradient. So the values
-        # come straight from the head, and the gradient goes through the wrappers.
+        # The model and its wrappers may scale or round what the head returns, so the results go
+        # past them. Their hooks must still run, and before the head's backward pass.
         scores = scored.pop()
-        only_gradient = passed - passed.detach()
         if scores.loss is None:
-            values = scores.values.detach() + only_gradient.reshape(scores.values.shape)
-            return replace(scores, values=values)
-        loss = scores.loss.detach() + only_gradient.sum()
-        return replace(scores, values=scores.values.detach(), loss=loss)
+            return replace(scores, values=after(scores.values, passed))
+        return replace(scores, values=scores.values.detach(), loss=after(scores.loss, passed))
 
     def _score(self, hidden: Tensor, own: OwnTargets, objective: Objective | None) -> Scores:
         dtype = _head_dtype(self.lm, self._layer.weight, self._has_own_forward)
         weight = self._layer.weight.to(dtype)
-        return score_tokens(hidden.to(dtype), weight, own, self._head, objective)
+        head = replace(self._head, bias=self._layer.bias)
+        return score_tokens(hidden.to(dtype), weight, own, head, objective)
 
 
 class ValueScorer(Scorer):

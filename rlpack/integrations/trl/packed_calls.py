@@ -15,10 +15,10 @@ from torch import Tensor, nn
 
 from rlpack.errors import UnsupportedError
 from rlpack.integrations.notices import say
-from rlpack.integrations.transformers.backend import attending
 from rlpack.integrations.transformers.checking import Accepted, accept, language_model
 from rlpack.integrations.transformers.packed_attention import PackedAttention
 from rlpack.models.sharing import Part
+from rlpack.models.transformers_traits import recurrent_layer_count
 from rlpack.ops.patching import replaced
 from rlpack.packing.arrays import upload
 from rlpack.packing.batch import Batch, MicroBatch
@@ -53,7 +53,8 @@ class PackedCalls:
         if not self.is_on:
             return None
         lm = language_model(model)
-        if not getattr(lm.config.get_text_config(), "rope_parameters", None):
+        has_rope = getattr(lm.config.get_text_config(), "rope_parameters", None)
+        if not (has_rope or recurrent_layer_count(lm)):  # a hybrid may have no positions at all
             self.fall_back("positions other than RoPE, for which TRL counts the padding too")
             return None
         try:
@@ -114,10 +115,10 @@ def _packed_call(forward: Callable[..., Any], accepted: Accepted, inputs: dict[s
     places = upload(micro_batch.targets.places, device)
     labels = torch.full_like(micro_batch.packed.input_ids, NO_LABEL)
     labels[0, places] = micro_batch.targets.labels
-    packed_inputs = inputs | attention.model_inputs() | {"labels": None, "shift_labels": labels}
-    if has_router_loss:  # which weighs each row by the mask
-        packed_inputs["attention_mask"] = _tokens_in_each_row(micro_batch)
-    with attending(accepted.configs, attention):
+    with accepted.calling(attention) as model_inputs:
+        packed_inputs = inputs | model_inputs | {"labels": None, "shift_labels": labels}
+        if has_router_loss:  # which weighs each row by the mask
+            packed_inputs["attention_mask"] = _tokens_in_each_row(micro_batch)
         output = forward(**packed_inputs)
 
     tokens = upload(micro_batch.targets.tokens, device)

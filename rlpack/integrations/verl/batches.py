@@ -70,9 +70,6 @@ class _FallBack(Exception):
 
 def _agreed_engine(kind: type[Engine], verl_engine: Any, data: Any) -> Engine:
     reasons = {f"{name}=True": get_non_tensor_data(data, name, False) for name in LOGIT_OPTIONS}
-    reasons["a vision-language model"] = hasattr(
-        verl_engine.model_config.hf_config, "vision_config"
-    )
     reason = first_that_holds(reasons)
     try:
         engine = None if reason else kind(verl_engine)

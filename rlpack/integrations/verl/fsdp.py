@@ -57,9 +57,12 @@ class FsdpEngine(Engine):
         )
 
     def loss_scale(self, work: Work) -> float:
-        scaler = self.verl.scaler
+        scale = torch.ones((), device=self.device)
+        if self.verl.scaler is not None:
+            # Scaling a tensor, unlike asking for the scale, also sets the scaler up.
+            scale = self.verl.scaler.scale(scale)
         # FSDP averages over the Ulysses ranks too, whose gradients are parts of one.
-        return self.sequence_ranks * (1 if scaler is None else float(scaler.scale(self._one())))
+        return self.sequence_ranks * float(scale)
 
     def run(self, work: Work, loss: AnyLoss | None) -> Tensor:
         def around(is_last: bool) -> Any:
@@ -70,10 +73,6 @@ class FsdpEngine(Engine):
         with self._calling():
             _, outputs = self._passes.run(work, loss, around)
         return outputs
-
-    def _one(self) -> Tensor:
-        """Scaling a tensor, unlike asking for the scale, also sets the scaler up."""
-        return torch.ones((), device=self.device)
 
     @contextlib.contextmanager
     def _calling(self) -> Iterator[None]:
@@ -95,7 +94,11 @@ def _forward_with_head(lm: Any, **inputs: Any) -> CausalLMOutput:
 
 def _check_settings(engine: Any) -> None:
     settings = engine.engine_config
+    has_vision = hasattr(engine.model_config.hf_config, "vision_config")
+    has_ulysses = engine.ulysses_sequence_parallel_size > 1
     reasons = {
+        # verl makes such a model cut its own input, which rlpack has cut already.
+        "ulysses_sequence_parallel_size on a vision-language model": has_vision and has_ulysses,
         f"strategy={settings.strategy}": settings.strategy not in STRATEGIES,
         "batch_invariant=True": getattr(settings, "batch_invariant", False),
         "enable_activation_offload=True": engine.model_config.enable_activation_offload,

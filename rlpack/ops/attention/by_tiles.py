@@ -138,7 +138,8 @@ def _tilings(operands: Operands) -> Tilings | None:
 
 @functools.cache
 def _shared_bytes(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin
+    properties: Any = torch.cuda.get_device_properties(device)  # torch's stubs lack the field
+    return properties.shared_memory_per_block_optin
 
 
 def _aligned(x: Tensor) -> Tensor:
