@@ -32,7 +32,9 @@ LATENT = dict(
     v_head_dim=12,
     head_dim=8,
 )
-GROUPED_EXPERTS = dict(n_routed_experts=8, n_group=4, topk_group=2, first_k_dense_replace=1)
+GROUPED_EXPERTS = dict(
+    n_routed_experts=12, num_experts_per_tok=4, n_group=4, topk_group=2, first_k_dense_replace=1
+)
 VISION = dict(depth=1, hidden_size=32, intermediate_size=32, num_heads=2, out_hidden_size=64)
 FAMILY_SIZES = {
     "gpt_oss": dict(num_local_experts=4, num_experts_per_tok=2, sliding_window=20),

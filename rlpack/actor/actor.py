@@ -115,7 +115,9 @@ class Actor(PackedModel):
     ) -> Scores:
         groups = self.model.pg_collection
         head = Head(
-            vocab_size=self.config.vocab_size, group=groups.tp, chunks=self.options.head_chunks
+            vocab_size=self.config.get_text_config().vocab_size,
+            group=groups.tp,
+            chunks=self.options.head_chunks,
         )
         return score_tokens(hidden, weight, own, head, objective)
 
@@ -183,7 +185,7 @@ class _Call:
         self.ragged = Ragged.of(input_ids, attention_mask)
         self.callers_device = input_ids.device
         ids = self.ragged.ids(input_ids).astype(np.int64, copy=False)
-        check_ids(ids, model.config.vocab_size)
+        check_ids(ids, model.config.get_text_config().vocab_size)
         request = Request.of(self.ragged, response_mask, temperature, fields)
 
         batch = Batch(ids, self.ragged.lengths, model.packing)

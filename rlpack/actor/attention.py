@@ -20,11 +20,13 @@ from torch import Tensor, nn
 from rlpack.ops.attention import attention
 from rlpack.ops.handover import Handover
 from rlpack.ops.layers import Rope
+from rlpack.ops.recurrence import Recurrence
 from rlpack.ops.remaking import remade_for_backward
 from rlpack.ops.runs import Runs
 from rlpack.packing.ancestors import Ancestors
 from rlpack.packing.arrays import Ints, upload
 from rlpack.packing.index_map import IndexMap
+from rlpack.packing.lineage import Lineage
 from rlpack.packing.packed import Packed
 from rlpack.packing.ragged import Ragged
 
@@ -106,6 +108,34 @@ class Context:
             return output
         return output.unflatten(0, self.packed.shape).transpose(0, 1).contiguous()
 
+    def attend_in_layer(
+        self,
+        layer: nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float | None = None,
+    ) -> Tensor:
+        """RoPE and attention, from [S, B, heads, d] to [S, B, heads * d] in either layout."""
+        if self.is_thd:
+            query, key, value = (heads.squeeze(1) for heads in (query, key, value))
+        output = self.attend(layer, self.rotate(query), self.rotate(key), value, scale)
+        return output[:, None] if self.is_thd else output
+
+    def answered(self, layer: nn.Module, rows: Tensor) -> Tensor:
+        """Those of [S, B, ...] that this layer gives an output for."""
+        return rows.index_select(0, self._last_rows) if self._answers_fewer(layer) else rows
+
+    @cached_property
+    def recurrence(self) -> Recurrence:
+        """The same micro-batch, for recurrent layers."""
+        index = self.packed.index
+        handover = self.extras.handover
+        lineage = Lineage.of(index, self.extras.ancestors, handover.own is not None)
+        return Recurrence(
+            lineage, self.packed.device, handover, self.cp_group, index.shards.ravel()
+        )
+
     def _as_rows(self, heads: Tensor) -> Tensor:
         return heads if self.is_thd else heads.transpose(0, 1).flatten(0, 1)
 
@@ -145,7 +175,7 @@ class Context:
         return upload(shards.ravel().argsort(), self.packed.device)
 
 
-def _context_of(query: Tensor, params: Any, rope: Rope | None, group: dist.ProcessGroup) -> Context:
+def context_of(query: Tensor, params: Any, rope: Rope | None, group: dist.ProcessGroup) -> Context:
     """The batch's own context. If another packer made the batch, every slot is one sequence."""
     if hasattr(params, "rlpack"):
         return params.rlpack
@@ -179,7 +209,7 @@ class RunAttention(nn.Module):
         self.scale = softmax_scale
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, *_: Any, **kwargs: Any) -> Tensor:
-        context = _context_of(query, kwargs.get("packed_seq_params"), self.rope, self.cp_group)
+        context = context_of(query, kwargs.get("packed_seq_params"), self.rope, self.cp_group)
         return context.attend(self, context.rotate(query), context.rotate(key), value, self.scale)
 
 
@@ -203,12 +233,14 @@ def convert(gpt: Any) -> None:
     The model's state is unchanged, and so are its other calls.
     """
     for layer in gpt.decoder.layers:
-        core = layer.self_attention.core_attention
-        if isinstance(core, RunAttention) or isinstance(core.forward, _Converted):
+        block = layer.self_attention
+        core = getattr(block, "core_attention", None)
+        if core is None or isinstance(core, RunAttention) or isinstance(core.forward, _Converted):
             continue
+        scale = getattr(block, "softmax_scale", gpt.config.softmax_scale)  # latent attention's own
         runs_plain_batches = is_te(core) and not keeps_amax_history(gpt.config)
         core.forward = _Converted(
-            core, core.forward, runs_plain_batches, gpt.config, gpt.pg_collection.cp
+            core, core.forward, runs_plain_batches, scale, gpt.config, gpt.pg_collection.cp
         )
 
 
@@ -220,6 +252,7 @@ class _Converted:
     stock: Callable[..., Tensor]
     runs_plain_batches: bool
     """Whether the stock kernel is the better one for a batch that shares nothing."""
+    scale: float | None
     config: Any
     cp_group: dist.ProcessGroup
 
@@ -232,11 +265,11 @@ class _Converted:
         if rope is None and not hasattr(params, "rlpack"):
             return self.stock(query, key, value, *args, **kwargs)
 
-        context = _context_of(query, params, rope, self.cp_group)
+        context = context_of(query, params, rope, self.cp_group)
         query = context.rotate(query)
         key = context.rotate(key)
         is_half_precision = query.itemsize == 2
         if self.runs_plain_batches and is_half_precision and context.is_plain(self.core):
             kwargs["packed_seq_params"] = context.packed.packed_seq_params()
             return self.stock(query, key, value, *args, **kwargs)
-        return context.attend(self.core, query, key, value, self.config.softmax_scale)
+        return context.attend(self.core, query, key, value, self.scale)

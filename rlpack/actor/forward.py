@@ -12,13 +12,15 @@ from torch import Tensor, nn
 from rlpack.actor.attention import Context, Extras, RunAttention, convert, keeps_amax_history
 from rlpack.actor.compat.head import call_with_head
 from rlpack.actor.compat.routers import router_mask
+from rlpack.actor.mixers.stock import convert_mixers, is_delta_net
 from rlpack.actor.parallel import cuda_calls
+from rlpack.actor.shared_routing import count_each_sample
+from rlpack.actor.stock_rope import rope_of_model
 from rlpack.actor.traits import support_of
 from rlpack.errors import InputError
 from rlpack.models.sharing import Part
 from rlpack.ops.chunks import ChunkTable
 from rlpack.ops.head import Head, LogProbs
-from rlpack.ops.layers import Rope
 from rlpack.ops.objective import Loss, LossFunction, as_objective
 from rlpack.ops.patching import replaced
 from rlpack.ops.scoring import OwnTargets, Scores, score_tokens, spread
@@ -119,7 +121,10 @@ def run_packed(
     if not _takes_over_attention(gpt, packed):
         return forward(packed_seq_params=packed.packed_seq_params())
     convert(gpt)
-    context = Context(packed, _rope(gpt), gpt.pg_collection.cp, extras)
+    convert_mixers(gpt)
+    if support_of(gpt).obstacle(Part.PIECES) is not None:  # its routers keep statistics
+        count_each_sample(gpt)
+    context = Context(packed, rope_of_model(gpt), gpt.pg_collection.cp, extras)
     # Stock RoPE restarts in each slot, whatever the positions say.
     with replaced(gpt, "position_embedding_type", "none"):
         return forward(packed_seq_params=context.params())
@@ -178,17 +183,10 @@ def _takes_over_attention(gpt: Any, packed: Packed) -> bool:
     kinds = {type(module) for module in gpt.decoder.modules()}
     is_ours = RunAttention in kinds or hasattr(gpt.config, "rlpack_rope")
     is_megatrons = DotProductAttention in kinds
-    # Megatron's own attention has no THD.
-    if is_ours or (is_megatrons and packed.layout == "thd"):
+    has_delta_net = any(is_delta_net(layer.self_attention) for layer in gpt.decoder.layers)
+    # Megatron's own attention has no THD, and on 0.16 neither has its delta net.
+    if is_ours or ((is_megatrons or has_delta_net) and packed.layout == "thd"):
         support.require(Part.ATTENTION)
         return True
     is_wanted = is_megatrons or keeps_amax_history(gpt.config)
     return is_wanted and support.obstacle(Part.ATTENTION) is None
-
-
-def _rope(gpt: Any) -> Rope | None:
-    if gpt.position_embedding_type != "rope":
-        return getattr(gpt.config, "rlpack_rope", None)
-    stock = gpt.rotary_pos_emb
-    inverse_frequencies = stock.inv_freq / (stock.seq_len_interpolation_factor or 1)
-    return Rope(inverse_frequencies, interleaved=stock.rotary_interleaved)

@@ -56,7 +56,8 @@ def allow_fewer_rows(gpt: Any) -> None:
     residual = _Residual(layer.self_attn_bda, shards)
     layer.self_attn_bda = residual
     layer.register_forward_pre_hook(residual.enter_layer, with_kwargs=True)
-    vars(layer.self_attention.core_attention)["rlpack_is_last"] = True
+    block = layer.self_attention
+    vars(getattr(block, "core_attention", block))["rlpack_is_last"] = True
 
 
 class _Residual:

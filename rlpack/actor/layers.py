@@ -5,28 +5,35 @@ Both go in through Megatron's layer specs.
 
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from megatron.core.fusions.fused_bias_swiglu import bias_swiglu_impl
 from megatron.core.models.backends import LocalSpecProvider
 from megatron.core.models.gpt import gpt_layer_specs
+from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_block import (
     TransformerBlockSubmodules,
     get_num_layers_to_build,
 )
+from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 from torch import Tensor, nn
 
 from rlpack.actor.attention import RunAttention
 from rlpack.actor.compat.model import expert_submodules
+from rlpack.actor.mixers.delta_net import DeltaNet
+from rlpack.actor.mixers.gated import GatedAttention
+from rlpack.actor.mixers.latent import LatentAttention
+from rlpack.actor.norm import RMSNorm
 from rlpack.actor.options import ModelOptions
+from rlpack.models.family import DELTA_NET, Attention, Family
 from rlpack.ops.fp8_blocks import BLOCK
 from rlpack.ops.fp8_linear import fp8_linear
-from rlpack.ops.layers import rms_norm, swiglu
+from rlpack.ops.layers import swiglu
 from rlpack.packing.recipes import RECIPES
 from rlpack.packing.spec import round_up
 
 AMAX_HISTORY_STEPS = 1024
+MIXERS: dict[Attention, type] = {Attention.GATED: GatedAttention, Attention.LATENT: LatentAttention}
 
 
 def backend_settings(options: ModelOptions, has_experts: bool) -> dict[str, Any]:
@@ -47,34 +54,48 @@ def backend_settings(options: ModelOptions, has_experts: bool) -> dict[str, Any]
     return settings
 
 
-def layer_spec(config: Any, options: ModelOptions, vp_stage: int | None) -> Any:
+def layer_spec(config: Any, family: Family, options: ModelOptions, vp_stage: int | None) -> Any:
     """What `GPTModel` builds its layers from, for a `TransformerConfig`."""
-    experts = config.num_moe_experts
     if options.uses_te:
         return gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(
-            num_experts=experts,
+            num_experts=config.num_moe_experts,
             moe_grouped_gemm=config.moe_grouped_gemm,
             qk_layernorm=config.qk_layernorm,
         )
 
-    kernels = _Kernels(fp8=options.fp8 is not None)
+    first = get_transformer_layer_offset(config, vp_stage)
+    layers = range(first, first + get_num_layers_to_build(config, vp_stage))
+    specs = [_local_layer(config, family, layer, options.fp8 is not None) for layer in layers]
+    return TransformerBlockSubmodules(layer_specs=specs, layer_norm=RMSNorm)
+
+
+def _local_layer(config: Any, family: Family, layer: int, fp8: bool) -> Any:
+    """The spec of one layer, counted in the whole model."""
+    source = config.rlpack_source
+    has_experts = family.experts is not None and layer >= family.experts(source).dense_layers
+    experts = config.num_moe_experts if has_experts else None
+    kernels = _Kernels(fp8)
     spec = gpt_layer_specs.get_gpt_layer_local_spec(num_experts=experts, normalization="RMSNorm")
-    layer = spec.submodules
-    layer.input_layernorm = RMSNorm
-    layer.pre_mlp_layernorm = RMSNorm
-    layer.mlp = gpt_layer_specs.get_mlp_module_spec_for_backend(
+    parts = spec.submodules
+    parts.input_layernorm = RMSNorm
+    parts.pre_mlp_layernorm = RMSNorm
+    parts.mlp = gpt_layer_specs.get_mlp_module_spec_for_backend(
         kernels, experts, moe_grouped_gemm=False, use_te_activation_func=True
     )
 
-    attention = layer.self_attention.submodules
+    is_recurrent = family.has_delta_net and source.layer_types[layer] == DELTA_NET
+    mixer = DeltaNet if is_recurrent else MIXERS.get(family.attention)
+    if mixer is not None:
+        parts.self_attention = ModuleSpec(module=mixer, params={"fp8": fp8})
+        return spec
+
+    attention = parts.self_attention.submodules
     attention.linear_qkv = kernels.column_parallel_linear()
     attention.linear_proj = kernels.row_parallel_linear()
     attention.core_attention = RunAttention
     attention.q_layernorm = RMSNorm if config.qk_layernorm else None
     attention.k_layernorm = attention.q_layernorm
-
-    count = get_num_layers_to_build(config, vp_stage)
-    return TransformerBlockSubmodules(layer_specs=[spec] * count, layer_norm=RMSNorm)
+    return spec
 
 
 class _Kernels(LocalSpecProvider):
@@ -100,20 +121,6 @@ class _Kernels(LocalSpecProvider):
         modules.linear_fc1 = self.column_parallel_linear()
         modules.linear_fc2 = self.row_parallel_linear()
         return experts
-
-
-class RMSNorm(nn.Module):
-    """A norm that can be sequence-parallel without Transformer Engine."""
-
-    def __init__(self, config: Any, hidden_size: int, eps: float, **_: Any) -> None:
-        super().__init__()
-        self.eps = eps
-        self.weight = nn.Parameter(torch.ones(hidden_size, dtype=config.params_dtype))
-        # Megatron then sums its gradient over the tensor-parallel ranks.
-        vars(self.weight)["sequence_parallel"] = config.sequence_parallel
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        return rms_norm(hidden, self.weight, self.eps)
 
 
 class SwiGLU(nn.Module):

@@ -31,6 +31,7 @@ def build_chunks(config: Any, options: ModelOptions, value_head: bool) -> list[G
     """
     with compat.without_notices():
         megatron_config = transformer_config(config, options)
+    text = config.get_text_config()
     parallel = options.parallel
     vp_stages = range(parallel.vpp) if parallel.interleaved else [None]
     chunks = []
@@ -38,9 +39,9 @@ def build_chunks(config: Any, options: ModelOptions, value_head: bool) -> list[G
         with cuda_calls():
             gpt = GPTModel(
                 megatron_config,
-                layers.layer_spec(megatron_config, options, vp_stage),
-                vocab_size=round_up(config.vocab_size, parallel.tp),
-                max_sequence_length=config.max_position_embeddings,
+                layers.layer_spec(megatron_config, family_of(config), options, vp_stage),
+                vocab_size=round_up(text.vocab_size, parallel.tp),
+                max_sequence_length=text.max_position_embeddings,
                 pre_process=mpu.is_pipeline_first_stage(ignore_virtual=False, vp_stage=vp_stage),
                 post_process=mpu.is_pipeline_last_stage(ignore_virtual=False, vp_stage=vp_stage),
                 share_embeddings_and_output_weights=config.tie_word_embeddings and not value_head,
@@ -49,7 +50,7 @@ def build_chunks(config: Any, options: ModelOptions, value_head: bool) -> list[G
                 pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
             )
         if value_head and gpt.post_process:
-            gpt.output_layer = _value_head(config.hidden_size, options.dtype)
+            gpt.output_layer = _value_head(text.hidden_size, options.dtype)
         if options.uses_te:
             convert(gpt)
         if gpt.post_process:
@@ -69,16 +70,18 @@ def build_chunks(config: Any, options: ModelOptions, value_head: bool) -> list[G
 def transformer_config(config: Any, options: ModelOptions) -> TransformerConfig:
     """Megatron's description of the model that a Hugging Face config describes."""
     family = family_of(config)
+    text = config.get_text_config()
     parallel = options.parallel
     megatron_config = TransformerConfig(
-        num_layers=config.num_hidden_layers,
-        hidden_size=config.hidden_size,
-        ffn_hidden_size=config.intermediate_size,
-        num_attention_heads=config.num_attention_heads,
-        num_query_groups=config.num_key_value_heads,
-        kv_channels=head_dim(config),
+        num_layers=text.num_hidden_layers,
+        hidden_size=text.hidden_size,
+        ffn_hidden_size=getattr(text, "intermediate_size", None),
+        num_attention_heads=text.num_attention_heads,
+        num_query_groups=text.num_key_value_heads,
+        kv_channels=head_dim(text),
         normalization="RMSNorm",
-        layernorm_epsilon=config.rms_norm_eps,
+        layernorm_epsilon=text.rms_norm_eps,
+        layernorm_zero_centered_gamma=family.centered_norms,
         qk_layernorm=family.qk_norm,
         add_qkv_bias=family.qkv_bias,
         add_bias_linear=False,
@@ -106,7 +109,8 @@ def transformer_config(config: Any, options: ModelOptions) -> TransformerConfig:
         **_recompute_settings(options),
     )
     megatron_config.rlpack_rope = rope_of(config)
-    megatron_config.rlpack_vocab_size = config.vocab_size
+    megatron_config.rlpack_vocab_size = text.vocab_size
+    megatron_config.rlpack_source = text
     return megatron_config
 
 
@@ -114,13 +118,23 @@ def _expert_settings(config: Any) -> dict[str, Any]:
     experts = experts_of(config)
     if experts is None:
         return {}
-    return {
+    settings = {
         "num_moe_experts": experts.count,
         "moe_ffn_hidden_size": experts.width,
         "moe_router_topk": experts.per_token,
         "moe_router_pre_softmax": not experts.normalized,
         "moe_router_load_balancing_type": "none",  # see RouterBalance
         "moe_router_dtype": "fp32",
+        "moe_shared_expert_intermediate_size": experts.shared_width or None,
+        "moe_shared_expert_gate": experts.has_shared_gate,
+    }
+    if experts.biased is None:
+        return settings
+    return settings | {
+        "moe_router_score_function": "sigmoid",
+        "moe_router_topk_scaling_factor": experts.biased.scale,
+        "moe_router_num_groups": experts.biased.groups,
+        "moe_router_group_topk": experts.biased.groups_per_token,
     }
 
 

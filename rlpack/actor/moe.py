@@ -24,9 +24,13 @@ from rlpack.ops.chunks import ChunkTable
 
 def chunk_experts(gpt: Any, table: ChunkTable) -> None:
     """Keep one chunk of expert activations alive, and compute each again for its gradient."""
-    for layer in gpt.decoder.layers:
+    for layer in _layers_with_experts(gpt):
         experts = layer.mlp.experts
         experts.forward = partial(_chunked, experts.forward, table)
+
+
+def _layers_with_experts(gpt: Any) -> list[Any]:
+    return [layer for layer in gpt.decoder.layers if hasattr(layer.mlp, "router")]
 
 
 def _chunked(
@@ -63,7 +67,7 @@ class RouterBalance:
         self._slopes: Tensor | None = None
         self._samples_of_row = torch.empty(0)
         for gpt in chunks:
-            for layer in gpt.decoder.layers:
+            for layer in _layers_with_experts(gpt):
                 layer.register_forward_pre_hook(self._enter_layer, with_kwargs=True)
                 router = layer.mlp.router
                 router.routing = partial(self._routing, router.routing, layer.layer_number - 1)
@@ -84,8 +88,9 @@ class RouterBalance:
     @contextlib.contextmanager
     def balancing(self, counts: Tensor, coefficient: float) -> Iterator[None]:
         """Within this, a backward pass also gets the gradient of the load-balancing loss."""
-        layers, experts = counts.shape
-        choices = counts[0].sum().clamp(min=1).float()
+        experts = counts.shape[1]
+        choices = counts.sum(1).max().clamp(min=1).float()
+        layers = counts.any(1).sum().clamp(min=1)  # a dense layer has no counts
         tokens = choices / self._config.moe_router_topk
         self._slopes = coefficient * experts / layers * counts / choices / tokens
         try:
@@ -108,7 +113,12 @@ class RouterBalance:
         if self._counts is not None:
             self._counts[layer] += (chosen * self._samples_of_row).sum(0)
         if self._slopes is not None and torch.is_grad_enabled():
-            every_prob = logits.flatten(0, -2).float().softmax(-1)
+            every_prob = self._probabilities(logits.flatten(0, -2).float())
             loss = (every_prob * self._samples_of_row).sum(0) @ self._slopes[layer]
             probs = MoEAuxLossAutoScaler.apply(probs, loss)
         return probs, chosen
+
+    def _probabilities(self, logits: Tensor) -> Tensor:
+        if self._config.moe_router_score_function == "sigmoid":
+            return F.normalize(logits.sigmoid(), p=1, dim=-1)
+        return logits.softmax(-1)

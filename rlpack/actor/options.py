@@ -2,14 +2,14 @@
 
 import importlib.util
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from rlpack.actor.parallel import Parallel
 from rlpack.errors import InputError, UnsupportedError
-from rlpack.models.family import check_config, experts_of
+from rlpack.models.family import Attention, check_config, experts_of, family_of
 from rlpack.ops.chunks import ChunkTable
 from rlpack.packing.cost import Cost
 from rlpack.packing.recipes import FP8_RECIPES, RECIPES
@@ -60,6 +60,18 @@ class ModelOptions:
         is_low_precision = self.dtype != torch.float32 or self.fp8 is not None
         return is_low_precision and _te_can_run()
 
+    def for_model(self, config: Any) -> "ModelOptions":
+        """These options, with the back end chosen if the model's family has only one.
+
+        Raises:
+            UnsupportedError: They ask for the other.
+        """
+        if family_of(config).attention is Attention.PLAIN:
+            return self
+        if self.backend == "te":
+            raise UnsupportedError(f"backend='te' is not implemented for {config.model_type}")
+        return replace(self, backend="torch") if self.backend == "auto" else self
+
     def packing(self, config: Any) -> Packing:
         """How a model of this Hugging Face config wants its batches, on this machine's device."""
         parallel = self.parallel
@@ -77,7 +89,9 @@ class ModelOptions:
             layout=self.layout,
             share_prefix=self.share_prefix,
             max_tokens=self.max_tokens,
-            cost=Cost.from_config(config).on_device(torch.cuda.is_available(), parallel.cp),
+            cost=Cost.from_config(config.get_text_config()).on_device(
+                torch.cuda.is_available(), parallel.cp
+            ),
             trim=experts_of(config) is None,
             pipelined=parallel.pp > 1,
             step_multiple=parallel.pp if parallel.interleaved else 1,
@@ -107,23 +121,30 @@ class ModelOptions:
                 f"unknown fp8 recipe {self.fp8!r}; choose from {', '.join(FP8_RECIPES)}"
             )
         self.packing(config)
+        chosen = self.for_model(config)
         if on_device:
-            self._check_backend()
+            chosen._check_backend()
         if on_device and self.fp8 and torch.cuda.is_available():
-            self._check_gpu(self.fp8)
+            chosen._check_gpu(self.fp8)
 
     def _check_layout(self, config: Any) -> None:
         parallel = self.parallel
         experts = experts_of(config)
+        family = family_of(config)
+        config = config.get_text_config()
         stages = "pp * vpp" if parallel.interleaved else "pp"
         splits = [
             ("tp", parallel.tp, "num_attention_heads", config.num_attention_heads),
             ("tp", parallel.tp, "num_key_value_heads", config.num_key_value_heads),
             (stages, parallel.pp * parallel.vpp, "num_hidden_layers", config.num_hidden_layers),
         ]
-        if experts is None:
+        if family.has_delta_net:  # under context parallelism too, a rank has some of its heads
+            for name in "linear_num_key_heads", "linear_num_value_heads":
+                splits.append(("tp * cp", parallel.tp * parallel.cp, name, getattr(config, name)))
+        if experts is None or experts.dense_layers:
             splits.append(("tp", parallel.tp, "intermediate_size", config.intermediate_size))
-        else:
+        if experts is not None:
+            splits.append(("tp", parallel.tp, "shared expert's width", experts.shared_width))
             splits.append(("tp", parallel.tp, "moe_intermediate_size", experts.width))
             splits.append(("ep", parallel.ep, "num_experts", experts.count))
         for axis, ways, name, size in splits:

@@ -1,6 +1,7 @@
 """What an actor and a critic have in common: a Megatron model, its weights and its gradient."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -13,12 +14,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from rlpack.actor import export, mapping
+from rlpack.actor.constants import Constants
 from rlpack.actor.gradients import Gradients, refuse_other_optimizers
 from rlpack.actor.last_layer import rows_to_compute
 from rlpack.actor.model import build_chunks
 from rlpack.actor.moe import RouterBalance
 from rlpack.actor.options import ModelOptions
-from rlpack.actor.parallel import join
+from rlpack.actor.parallel import current_device, join
 from rlpack.actor.passes import Pass
 from rlpack.errors import CallOrderError, ModelFileError, UnsupportedError
 from rlpack.models import hub, saving
@@ -55,6 +57,7 @@ class PackedModel(nn.Module):
         self.config = config
         self.options = ModelOptions(**options)
         self.options.check(config)
+        self.options = self.options.for_model(config)
         self.packing = self.options.packing(config)
         self.family = family_of(config)
         self.folder: Path | None = None
@@ -67,6 +70,7 @@ class PackedModel(nn.Module):
         join(self.options.parallel)
         self.chunks = build_chunks(config, self.options, self.has_value_head)
         self.stages = nn.ModuleList(self.chunks)
+        self.constants = Constants(config, self.chunks)
         self.routers = RouterBalance(self.chunks) if self.family.experts else None
         self.gradient_sums = Gradients(self.parameters())
         if dist.get_world_size() > 1:
@@ -120,6 +124,7 @@ class PackedModel(nn.Module):
 
     def fill_weights(self, weights: Mapping[str, Tensor]) -> None:
         """`load_weights` without its first look at every tensor, for a model with none to lose."""
+        self.constants.fill(weights)
         for shard in self._shards_to_load(weights):
             mapping.fill(shard, weights)
         self._announce_new_weights()
@@ -133,7 +138,7 @@ class PackedModel(nn.Module):
     ) -> Iterator[export.Bucket]:
         """Stream copies of the weights under Hugging Face names.
 
-        Every rank must iterate, and gets them all.
+        Every rank must iterate, and gets them all, except for those of a vision encoder.
 
         Args:
             format: One of `rlpack.quant`, for the layers' matrices.
@@ -143,7 +148,10 @@ class PackedModel(nn.Module):
         Raises:
             InputError: A weight is not finite, or has a shape that the format cannot hold.
         """
-        return export.buckets(mapping.shards(self.layouts()), format, dtype, bucket_bytes)
+        yield from export.buckets(mapping.shards(self.layouts()), format, dtype, bucket_bytes)
+        if self.constants.biases:
+            biases = self.constants.biases.items()
+            yield {name: bias.to(current_device(), copy=True) for name, bias in biases}
 
     def save_pretrained(
         self, folder: str | Path, format: str | None = None, *, dtype: torch.dtype | None = None
@@ -163,6 +171,8 @@ class PackedModel(nn.Module):
         buckets = self.export(
             None if stored is None else stored.weights, dtype=dtype, bucket_bytes=SAVE_BUCKET_BYTES
         )
+        if self.constants.encoder:
+            buckets = itertools.chain(buckets, [export.Bucket(self.constants.encoder)])
         failure: list[OSError | None] = [None]
         if dist.get_rank() == 0:
             try:

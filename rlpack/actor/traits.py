@@ -9,6 +9,8 @@ from megatron.core.transformer.enums import AttnMaskType
 from torch import nn
 
 from rlpack.actor.attention import RunAttention, is_te
+from rlpack.actor.mixers.base import Mixer
+from rlpack.actor.mixers.stock import is_delta_net, is_latent
 from rlpack.models.sharing import Obstacle, Support, Trait
 
 # A `TransformerConfig` field, and the trait that it shows when it is set to anything but off.
@@ -20,8 +22,8 @@ SETTINGS = {
     "fp8_output_proj": Trait.OTHER_HEAD,
     "window_size": Trait.SLIDING_WINDOW,
     "softmax_type": Trait.ATTENTION_SINKS,
-    "multi_latent_attention": Trait.LATENT_ATTENTION,
-    "experimental_attention_variant": Trait.OTHER_LAYER,
+    "cache_mla_latents": Trait.OTHER_ATTENTION,
+    "moe_num_hash_layers": Trait.BATCH_ROUTING,
     "attn_logit_softcapping": Trait.CAPPED_ATTENTION,
     "no_rope_freq": Trait.OTHER_POSITIONS,
     "fused_single_qkv_rope": Trait.OTHER_POSITIONS,
@@ -33,13 +35,13 @@ SETTINGS = {
 SETTINGS_IN_TRAINING = {
     "attention_dropout": Trait.ATTENTION_DROPOUT,
     "hidden_dropout": Trait.DROPOUT,
-    "moe_z_loss_coeff": Trait.ROUTER_STATISTICS,
-    "moe_router_enable_expert_bias": Trait.ROUTER_STATISTICS,
 }
 OFF = (None, False, "none", "vanilla")  # False also equals 0
 
-POSITION_TYPES = ("none", "rope", "learned_absolute")
+POSITION_TYPES = ("none", "rope", "yarn", "learned_absolute")
+ROTARY_TYPES = {"rope": "RotaryEmbedding", "yarn": "YarnRotaryEmbedding"}
 CAUSAL_MASKS = (AttnMaskType.causal, AttnMaskType.padding_causal)
+BATCH_ROUTING_METHODS = ("sinkhorn", "quantile_balancing")
 # Subclasses with a `forward` of their own that gives the same logits.
 PLAIN_HEADS = ("LinearCrossEntropyModule",)
 
@@ -84,17 +86,21 @@ def _positions(gpt: Any) -> Iterator[Obstacle]:
     kind = gpt.position_embedding_type
     if kind not in POSITION_TYPES:
         yield Obstacle(Trait.OTHER_POSITIONS, f"position_embedding_type={kind!r}")
-    elif kind == "rope":
+    elif kind in ROTARY_TYPES and not gpt.config.multi_latent_attention:
         rotary = type(getattr(gpt, "rotary_pos_emb", None)).__name__
-        if rotary != "RotaryEmbedding":
+        if rotary != ROTARY_TYPES[kind]:
             yield Obstacle(Trait.OTHER_POSITIONS, f"rotary_pos_emb of type {rotary}")
 
 
 def _attention(gpt: Any) -> Iterator[Obstacle]:
     for layer in gpt.decoder.layers:
         block = getattr(layer, "self_attention", layer)
+        if isinstance(block, Mixer) or is_delta_net(block):
+            continue
         core = getattr(block, "core_attention", block)
-        if type(core) not in (RunAttention, DotProductAttention) and not is_te(core):
+        if gpt.config.multi_latent_attention and not is_latent(block):
+            yield Obstacle(Trait.OTHER_ATTENTION, f"attention of type {type(block).__name__}")
+        elif type(core) not in (RunAttention, DotProductAttention) and not is_te(core):
             yield Obstacle(Trait.OTHER_ATTENTION, f"attention of type {type(core).__name__}")
         elif block.attn_mask_type not in CAUSAL_MASKS:
             yield Obstacle(Trait.NOT_CAUSAL, f"attn_mask_type={block.attn_mask_type.name}")
@@ -102,10 +108,22 @@ def _attention(gpt: Any) -> Iterator[Obstacle]:
 
 def _balancing(gpt: Any) -> Iterator[Obstacle]:
     config = gpt.config
-    method = config.moe_router_load_balancing_type
-    if not config.num_moe_experts or method == "none":
+    if not config.num_moe_experts:
         return
-    if method == "sinkhorn":
-        yield Obstacle(Trait.BATCH_ROUTING, "moe_router_load_balancing_type='sinkhorn'")
-    elif gpt.training:
-        yield from _settings(config, {"moe_aux_loss_coeff": Trait.ROUTER_STATISTICS})
+    method = config.moe_router_load_balancing_type
+    if method in BATCH_ROUTING_METHODS:
+        yield Obstacle(Trait.BATCH_ROUTING, f"moe_router_load_balancing_type={method!r}")
+    if not gpt.training:
+        return
+
+    names = ["moe_z_loss_coeff"]
+    if method != "none":
+        names.append("moe_aux_loss_coeff")
+    if config.moe_router_enable_expert_bias:
+        names.append("moe_router_bias_update_rate")
+    statistics = list(_settings(config, dict.fromkeys(names, Trait.ROUTER_STATISTICS)))
+    yield from statistics
+    # Without its layer, the router would not know which micro-batch it is given.
+    is_selective = config.recompute_granularity == "selective"
+    if statistics and is_selective and "moe" in config.recompute_modules:
+        yield Obstacle(Trait.RECOMPUTED_ROUTER, "'moe' in recompute_modules")

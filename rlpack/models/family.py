@@ -1,13 +1,14 @@
 """A family describes a Hugging Face architecture once: its layers, and the names of its weights.
 
-Each file in `rlpack.models.families` holds one, named `FAMILY`. The model builder, the loader, the
-export and the checkpoints all read it from there.
+Each file in `rlpack.models.families` holds one or more. The model builder, the loader, the export
+and the checkpoints all read them from there.
 """
 
 import importlib
 import pkgutil
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from typing import Any
 
 import torch
@@ -33,6 +34,7 @@ PLAIN_VALUES: dict[str, tuple[Any, Trait]] = {
     "mlp_only_layers": ([], Trait.UNKNOWN_MODEL),
 }
 
+DELTA_NET = "linear_attention"
 ROWS = 0
 COLUMNS = 1
 
@@ -45,6 +47,8 @@ class Fused:
     """Relative to their layer."""
     split_axis: int | None = None
     """The axis that tensor parallelism splits. Only these matrices are ever quantised."""
+    keeps_precision: bool = False
+    """Marks a linear layer or a convolution that is never quantised."""
 
 
 LLAMA_LAYER = {
@@ -58,12 +62,20 @@ LLAMA_LAYER = {
     "pre_mlp_layernorm": Fused(("post_attention_layernorm",)),
     "mlp.linear_fc1": Fused(("mlp.gate_proj", "mlp.up_proj"), ROWS),
     "mlp.linear_fc2": Fused(("mlp.down_proj",), COLUMNS),
-    "mlp.router": Fused(("mlp.gate",)),
+    "mlp.router": Fused(("mlp.gate",), keeps_precision=True),
     "mlp.experts.linear_fc1": Fused(
         ("mlp.experts.{expert}.gate_proj", "mlp.experts.{expert}.up_proj"), ROWS
     ),
     "mlp.experts.linear_fc2": Fused(("mlp.experts.{expert}.down_proj",), COLUMNS),
 }
+
+
+def shared_expert_names(module: str) -> dict[str, Fused]:
+    """The entries of `WeightNames.layer` for an expert that every token passes."""
+    return {
+        "mlp.shared_experts.linear_fc1": Fused((f"{module}.gate_proj", f"{module}.up_proj"), ROWS),
+        "mlp.shared_experts.linear_fc2": Fused((f"{module}.down_proj",), COLUMNS),
+    }
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,6 +89,21 @@ class WeightNames:
     layer_prefix: str = "model.layers.{layer}."
     layer: Mapping[str, Fused] = field(default_factory=lambda: LLAMA_LAYER)
     """By the name of Megatron's module within its layer."""
+    expert_bias: str = "mlp.gate.e_score_correction_bias"
+    """Relative to its layer."""
+    encoder_prefix: str | None = None
+    """Of a vision encoder's weights, which are not trained, and are saved as they were loaded."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class BiasedRouting:
+    """DeepSeek's router: sigmoid scores, with a fixed bias that counts only for the choice."""
+
+    scale: float
+    """A factor on the chosen experts' weights."""
+    groups: int | None = None
+    groups_per_token: int | None = None
+    """A token's experts lie in no more groups than this."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,14 +116,37 @@ class Experts:
     """Of one expert's MLP."""
     normalized: bool
     """Whether the weights of a token's experts are scaled to add up to 1."""
+    shared_width: int = 0
+    """Of the MLP that every token passes as well."""
+    has_shared_gate: bool = False
+    """Whether a token weighs that MLP's output."""
+    dense_layers: int = 0
+    """The first layers, which have a plain MLP."""
+    biased: BiasedRouting | None = None
+    """None for a softmax."""
+
+
+class Attention(Enum):
+    """The kind of a family's attention layers."""
+
+    PLAIN = auto()
+    GATED = auto()
+    """Qwen3.5's: a gate on each head's output, and RoPE on the start of a head."""
+    LATENT = auto()
+    """DeepSeek's."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
-    """A decoder of pre-norm layers with RMSNorm, RoPE, grouped-query attention and SwiGLU."""
+    """A decoder of pre-norm layers with RMSNorm, RoPE and SwiGLU."""
 
     model_type: str
     """As in the model's config.json."""
+    attention: Attention = Attention.PLAIN
+    has_delta_net: bool = False
+    """Whether a `linear_attention` in the config's `layer_types` is a gated delta net."""
+    centered_norms: bool = False
+    """Whether a norm stores its gain less 1."""
     qk_norm: bool = False
     """Whether each head's query and key pass through a norm."""
     qkv_bias: bool = False
@@ -114,8 +164,10 @@ def family_of(config: Any) -> Family:
     """
     known = {}
     for file in pkgutil.iter_modules(families.__path__):
-        family: Family = importlib.import_module(f"{families.__name__}.{file.name}").FAMILY
-        known[family.model_type] = family
+        module = importlib.import_module(f"{families.__name__}.{file.name}")
+        for value in vars(module).values():
+            if isinstance(value, Family):
+                known[value.model_type] = value
     if config.model_type not in known:
         raise UnsupportedError(
             f"model_type={config.model_type!r} is not implemented; "
@@ -127,7 +179,7 @@ def family_of(config: Any) -> Family:
 def experts_of(config: Any) -> Experts | None:
     """The mixture of experts that a Hugging Face config describes, if any."""
     read = family_of(config).experts
-    return None if read is None else read(config)
+    return None if read is None else read(config.get_text_config())
 
 
 def check_config(config: Any) -> None:
@@ -137,6 +189,7 @@ def check_config(config: Any) -> None:
         UnsupportedError: It names the family or the field.
     """
     family = family_of(config)
+    config = config.get_text_config()
     obstacles = []
     for name, (plain, trait) in PLAIN_VALUES.items():
         value = getattr(config, name, plain)
@@ -144,6 +197,8 @@ def check_config(config: Any) -> None:
             obstacles.append(Obstacle(trait, f"{name}={value!r}"))
 
     other_layers = set(getattr(config, "layer_types", None) or ()) - {"full_attention"}
+    if family.has_delta_net:
+        other_layers.discard(DELTA_NET)
     if other_layers:
         obstacles.append(Obstacle(Trait.OTHER_LAYER, f"layer_types {sorted(other_layers)}"))
 
@@ -151,7 +206,7 @@ def check_config(config: Any) -> None:
     if rope_type not in ROPE_TYPES:
         obstacles.append(Obstacle(Trait.OTHER_POSITIONS, f"rope_type={rope_type!r}"))
     rotated_share = config.rope_parameters.get("partial_rotary_factor", 1)
-    if rotated_share != 1:
+    if rotated_share != 1 and family.attention is not Attention.GATED:
         obstacles.append(Obstacle(Trait.OTHER_POSITIONS, f"partial_rotary_factor={rotated_share}"))
 
     Support(family.model_type, tuple(obstacles)).require(Part.HEAD | Part.ATTENTION)
@@ -166,10 +221,15 @@ def rope_of(config: Any) -> Rope:
     """The rotary embedding of a Hugging Face config, with transformers' own frequencies."""
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-    rope_type = config.rope_parameters["rope_type"]
-    if rope_type != "default":
-        inverse_frequencies, scale = ROPE_INIT_FUNCTIONS[rope_type](config)
-        return Rope(inverse_frequencies, scale)
-    width = head_dim(config)
-    exponents = torch.arange(0, width, 2).float() / width
-    return Rope(1.0 / config.rope_parameters["rope_theta"] ** exponents)
+    is_latent = family_of(config).attention is Attention.LATENT
+    config = config.get_text_config()
+    parameters = config.rope_parameters
+    if parameters["rope_type"] == "default":
+        width = int(head_dim(config) * parameters.get("partial_rotary_factor", 1))
+        exponents = torch.arange(0, width, 2).float() / width
+        rope = Rope(1.0 / parameters["rope_theta"] ** exponents)
+    else:
+        rope = Rope(*ROPE_INIT_FUNCTIONS[parameters["rope_type"]](config))
+    if is_latent:
+        return replace(rope, interleaved=config.rope_interleave, first=config.qk_nope_head_dim)
+    return rope

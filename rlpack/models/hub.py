@@ -26,6 +26,7 @@ COMPANIONS = (
     "merges.txt",
     "chat_template.*",
     "generation_config.json",
+    "*processor_config.json",
 )
 EXPERT_WEIGHT = re.compile(r"(?P<experts>.*\.experts)\.(?P<index>\d+)\.(?P<kind>\w+)_proj\.weight")
 FUSED_HALVES = {"gate": 0, "up": 1}
@@ -159,8 +160,10 @@ class StoredWeights(Mapping[str, Tensor]):
 
     def _stored_name(self, name: str) -> str:
         if self._tied and name == self._names.embedding and name not in self._files:
-            return self._names.lm_head
-        return name
+            name = self._names.lm_head if self._names.lm_head in self._files else name
+        # Some releases of transformers save a text model under its multimodal names.
+        multimodal = name.replace("model.", "model.language_model.", 1)
+        return multimodal if name not in self._files and multimodal in self._files else name
 
     def _read(self, name: str) -> Tensor:
         return self._files[name].get_tensor(name)

@@ -7,8 +7,10 @@ from torch import Tensor
 
 from rlpack.models.family import ROWS, WeightNames
 
-# Transformer Engine fuses each norm into the linear layer after it.
-FUSED_NORMS = {
+# Weights that lie in another module than a family names. Transformer Engine fuses each norm into
+# the linear layer after it.
+ALIASES = {
+    "mlp.shared_experts.gate_weight": "mlp.shared_experts.gate.weight",
     "self_attention.linear_qkv.layer_norm_weight": "input_layernorm.weight",
     "mlp.linear_fc1.layer_norm_weight": "pre_mlp_layernorm.weight",
 }
@@ -30,6 +32,7 @@ class Layout:
     """The axis that tensor parallelism splits."""
     vocab_size: int | None = None
     """For the embedding and the LM head: rows past this are padding."""
+    keeps_precision: bool = False
 
     def span(self, name: str) -> slice:
         """The tensor's rows in each group."""
@@ -44,8 +47,8 @@ class Layout:
     @property
     def is_layer_matrix(self) -> bool:
         """Whether it is an attention, MLP or expert matrix. Only these are ever quantised."""
-        is_bias = self.names[0].endswith(".bias")
-        return self.split_axis is not None and self.vocab_size is None and not is_bias
+        is_split_weight = self.split_axis is not None and self.names[0].endswith(".weight")
+        return is_split_weight and self.vocab_size is None and not self.keeps_precision
 
 
 class Heads(NamedTuple):
@@ -70,7 +73,7 @@ def layer_layout(
     names: WeightNames, name: str, rows: int, heads: Heads, layer: int, expert: int | None
 ) -> Layout:
     """For the parameter that Megatron calls `name` within a layer, counted in the whole model."""
-    module, kind = FUSED_NORMS.get(name, name).rsplit(".", 1)
+    module, kind = ALIASES.get(name, name).rsplit(".", 1)
     fused = names.layer[module]
     prefix = names.layer_prefix.format(layer=layer)
     stored_names = tuple(f"{prefix}{part.format(expert=expert)}.{kind}" for part in fused.modules)
@@ -78,4 +81,5 @@ def layer_layout(
     if parts == QKV_PARTS:
         query_rows = heads.width * heads.queries // heads.keys
         return Layout(stored_names, (query_rows, heads.width, heads.width), fused.split_axis)
-    return Layout(stored_names, (rows // parts,) * parts, fused.split_axis)
+    each = (rows // parts,) * parts
+    return Layout(stored_names, each, fused.split_axis, keeps_precision=fused.keeps_precision)

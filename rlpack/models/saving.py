@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from rlpack.errors import InputError
-from rlpack.models.family import experts_of, family_of
+from rlpack.models.family import family_of
 from rlpack.models.hub import COMPANIONS, INDEX_FILE, SINGLE_FILE
 from rlpack.ops.fp8_blocks import BLOCK
 from rlpack.quant import Quantized, formats
@@ -72,8 +72,8 @@ def save_model(
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as temporary:
         staging = Path(temporary)
-        _write_weights(staging, buckets, format)
-        _write_config(staging, config, dtype, format)
+        names = _write_weights(staging, buckets, format)
+        _write_config(staging, config, dtype, format, names)
         if source is not None:
             copy_companions(source, staging)
 
@@ -96,7 +96,8 @@ def copy_companions(source: Path, target: Path) -> None:
 
 def _write_weights(
     folder: Path, buckets: Iterable[Mapping[str, Tensor | Quantized]], format: FolderFormat | None
-) -> None:
+) -> list[str]:
+    """Returns the names of all stored tensors."""
     file_of_weight: dict[str, str] = {}
     total_bytes = 0
     for number, bucket in enumerate(buckets, 1):
@@ -112,9 +113,10 @@ def _write_weights(
     files = set(file_of_weight.values())
     if len(files) == 1:
         (folder / files.pop()).rename(folder / SINGLE_FILE)
-        return
-    index = {"metadata": {"total_size": total_bytes}, "weight_map": file_of_weight}
-    (folder / INDEX_FILE).write_text(json.dumps(index, indent=2))
+    else:
+        index = {"metadata": {"total_size": total_bytes}, "weight_map": file_of_weight}
+        (folder / INDEX_FILE).write_text(json.dumps(index, indent=2))
+    return list(file_of_weight)
 
 
 def _stored_tensors(
@@ -132,19 +134,19 @@ def _stored_tensors(
 
 
 def _write_config(
-    folder: Path, config: Any, dtype: torch.dtype, format: FolderFormat | None
+    folder: Path, config: Any, dtype: torch.dtype, format: FolderFormat | None, stored: list[str]
 ) -> None:
     config = copy.deepcopy(config)
     config.dtype = dtype
+    config.get_text_config().dtype = dtype
     # The model may have been loaded from FP8, which says nothing of how it is saved.
     vars(config).pop("quantization_config", None)
     if format is not None:
-        config.quantization_config = _quantization_config(config, format)
+        config.quantization_config = _quantization_config(format, _plain_matrices(config, stored))
     config.save_pretrained(folder)
 
 
-def _quantization_config(config: Any, format: FolderFormat) -> dict[str, Any]:
-    skipped = _plain_matrices(config)
+def _quantization_config(format: FolderFormat, skipped: list[str]) -> dict[str, Any]:
     if format.packing is None:
         return {
             "quant_method": "fp8",
@@ -165,12 +167,15 @@ def _quantization_config(config: Any, format: FolderFormat) -> dict[str, Any]:
     }
 
 
-def _plain_matrices(config: Any) -> list[str]:
-    """The linear modules that stay unquantised: the head, and the routers."""
+def _plain_matrices(config: Any, stored: list[str]) -> list[str]:
+    """The modules that a loader must not take for quantised: the head, routers and the like."""
     names = family_of(config).names
+    kept = [fused for fused in names.layer.values() if fused.keeps_precision]
+    endings = tuple(f".{module}" for fused in kept for module in fused.modules)
     modules = [names.lm_head.removesuffix(".weight")]
-    if experts_of(config) is not None:
-        (router,) = names.layer["mlp.router"].modules
-        for layer in range(config.num_hidden_layers):
-            modules.append(names.layer_prefix.format(layer=layer) + router)
+    for name in stored:
+        module, kind = name.rsplit(".", 1)
+        is_in_encoder = names.encoder_prefix is not None and name.startswith(names.encoder_prefix)
+        if kind == "weight" and (is_in_encoder or module.endswith(endings)):
+            modules.append(module)
     return modules

@@ -1,10 +1,11 @@
 """What a layer can share: the one table behind every refusal and every fallback.
 
-rlpack puts three things into a model, each of which is exact only for some layers:
+rlpack puts four things into a model, each of which is exact only for some layers:
 
 - its *head* scores tokens from hidden states and one matrix;
 - its *attention* runs samples that lie end to end in one row;
-- *sharing* computes a common prefix once, which also takes rlpack's attention.
+- *sharing* computes a common prefix once, which also takes rlpack's attention;
+- *pieces* cut a batch anew, into other micro-batches than its caller would run.
 
 A reader for each kind of model (a Hugging Face config, a Megatron module, a transformers module)
 lists the traits that it finds. This module alone says what a trait rules out, and words the
@@ -23,6 +24,7 @@ class Part(Flag):
     HEAD = auto()
     ATTENTION = auto()
     SHARING = auto()
+    PIECES = auto()
 
 
 class Trait(Enum):
@@ -38,7 +40,6 @@ class Trait(Enum):
     OTHER_ATTENTION = "an attention of its own", Part.ATTENTION
     NOT_CAUSAL = "attention that is not causal", Part.ATTENTION
     SLIDING_WINDOW = "a sliding window", Part.ATTENTION
-    LATENT_ATTENTION = "latent attention", Part.ATTENTION
     ATTENTION_SINKS = "attention sinks", Part.ATTENTION
     CAPPED_ATTENTION = "soft-capped attention", Part.ATTENTION
     ATTENTION_DROPOUT = "attention dropout", Part.ATTENTION
@@ -51,7 +52,9 @@ class Trait(Enum):
     # Under these, two copies of a token are not the same computation.
     DROPOUT = "dropout", Part.SHARING
     BATCH_ROUTING = "routing that depends on chance or on the other tokens", Part.SHARING
-    ROUTER_STATISTICS = "router statistics that count rows", Part.SHARING
+    RECOMPUTED_ROUTER = "router statistics that are computed again apart", Part.SHARING
+
+    ROUTER_STATISTICS = "router statistics over each micro-batch", Part.PIECES
 
     def __init__(self, description: str, rules_out: Part) -> None:
         self.description = description

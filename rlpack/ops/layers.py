@@ -24,11 +24,13 @@ class Rope:
         scale: A factor on both cos and sin.
         interleaved: Whether a dimension is paired with its neighbour, or else with its
             counterpart in the second half.
+        first: The dimensions before this one are left alone too.
     """
 
     inv_freq: Tensor
     scale: float = 1.0
     interleaved: bool = False
+    first: int = 0
 
     def angles(self, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """Return cos and sin, shaped to broadcast over [*positions.shape, heads, d / 2]."""
@@ -40,22 +42,23 @@ class Rope:
 
     def __call__(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         """Rotate x [..., heads, d] by the result of `angles`. Differentiable in x."""
-        return _Rotate.apply(x, cos, sin, self.interleaved)
+        return _Rotate.apply(x, cos, sin, self)
 
 
 class _Rotate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, rope: Rope) -> Tensor:
         ctx.angles = (cos, sin)
-        ctx.interleaved = interleaved
+        ctx.rope = rope
         pairs = cos.shape[-1]
-        rotated = 2 * pairs
-        if interleaved:
-            first = slice(0, rotated, 2)
-            second = slice(1, rotated, 2)
+        start = rope.first
+        stop = start + 2 * pairs
+        if rope.interleaved:
+            first = slice(start, stop, 2)
+            second = slice(start + 1, stop, 2)
         else:
-            first = slice(0, pairs)
-            second = slice(pairs, rotated)
+            first = slice(start, start + pairs)
+            second = slice(start + pairs, stop)
 
         # (a, b) becomes (a cos - b sin, b cos + a sin), with no temporary.
         a, b = x[..., first], x[..., second]
@@ -64,14 +67,15 @@ class _Rotate(torch.autograd.Function):
         new_a.addcmul_(b, sin, value=-1)
         new_b = torch.mul(b, cos, out=out[..., second])
         new_b.addcmul_(a, sin)
-        out[..., rotated:] = x[..., rotated:]
+        out[..., :start] = x[..., :start]
+        out[..., stop:] = x[..., stop:]
         return out
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         cos, sin = ctx.angles
         # The transpose of a rotation is the rotation by the opposite angle.
-        d_x = _Rotate.apply(gradient, cos, -sin, ctx.interleaved)
+        d_x = _Rotate.apply(gradient, cos, -sin, ctx.rope)
         return d_x, None, None, None
 
 

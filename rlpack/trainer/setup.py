@@ -122,7 +122,8 @@ def _stop_tokens(folder: Path, config: Any, tokenizer: Any) -> tuple[int, ...]:
     file = folder / "generation_config.json"
     generation = json.loads(file.read_bytes()) if file.is_file() else {}
     tokens: set[int] = set()
-    for named in (tokenizer.eos_token_id, config.eos_token_id, generation.get("eos_token_id")):
+    of_model = config.get_text_config().eos_token_id
+    for named in (tokenizer.eos_token_id, of_model, generation.get("eos_token_id")):
         if named is not None:
             tokens.update(np.ravel(named).tolist())
     return tuple(sorted(tokens))

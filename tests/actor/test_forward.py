@@ -90,7 +90,7 @@ def test_a_stock_model_is_converted_and_still_runs_by_itself(model_options, chan
         ({"hidden_dropout": 0.1}, "hidden_dropout=0.1"),
         ({"attention_dropout": 0.1}, "attention_dropout=0.1"),
         ({"window_size": (8, 0)}, "window_size"),
-        ({"num_moe_experts": 4, "moe_aux_loss_coeff": 0.1}, "moe_aux_loss_coeff"),
+        ({"num_moe_experts": 4, "moe_router_load_balancing_type": "sinkhorn"}, "sinkhorn"),
     ],
 )
 def test_a_model_that_cannot_share_is_refused(changes, message):

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from rlpack.actor.checkpoint import scaling
-from rlpack.actor.checkpoint.stored import MOMENTS, WEIGHTS, Range, index_name
+from rlpack.actor.checkpoint.stored import CONSTANTS, MOMENTS, WEIGHTS, Range, index_name
 from rlpack.actor.compat.optimizer import OwnedRange
 from rlpack.actor.optimizer import Optimizer
 from rlpack.actor.packed_model import PackedModel
@@ -83,6 +83,8 @@ def _files(
     history = scaling.history(model.chunks)
     if history:
         yield scaling.file_name(rank), history
+    if rank == 0 and model.constants.all:
+        yield CONSTANTS, model.constants.all
 
 
 def _ranges_to_store(model: PackedModel, optimizer: Optimizer) -> Iterator[OwnedRange]:

@@ -18,6 +18,8 @@ from rlpack.models.layout import Layout
 
 WEIGHTS = "param"
 MOMENTS = ("exp_avg", "exp_avg_sq")
+CONSTANTS = "constants.safetensors"
+"""The file with a model's tensors that are not trained, if it has any."""
 
 
 def index_name(rank: int) -> str:
@@ -125,9 +127,15 @@ class StoredRanges(Stored):
             verify_file(self._path(file), checksum)
 
     def names(self) -> list[str]:
-        return list(self._ranges)
+        if CONSTANTS not in self._checksums:
+            return list(self._ranges)
+        with safe_open(self._path(CONSTANTS), "pt") as file:
+            return [*self._ranges, *file.keys()]
 
     def read(self, kind: str, name: str) -> Tensor:
+        if name not in self._ranges:
+            with safe_open(self._path(CONSTANTS), "pt") as file:
+                return file.get_tensor(name)
         by_part: dict[int, list[Range]] = defaultdict(list)
         for stored in self._ranges[name]:
             by_part[stored.part].append(stored)

@@ -96,11 +96,12 @@ class MegatronEngine(Engine):
             "use_remove_padding=False": not settings.use_remove_padding,
             "dynamic_context_parallel=True": settings.dynamic_context_parallel,
             "batch_invariant=True": getattr(settings, "batch_invariant", False),
+            "a vision-language model": hasattr(self.verl.model_config.hf_config, "vision_config"),
             "mtp.enable=True": self.verl.model_config.mtp.enable,
             "router_replay": self.verl.enable_routing_replay,
         }
         for gpt in self._chunks:
-            obstacle = support_of(gpt).obstacle(Part.HEAD | Part.SHARING)
+            obstacle = support_of(gpt).obstacle(Part.HEAD | Part.SHARING | Part.PIECES)
             reasons[str(obstacle)] = obstacle is not None
         reason = first_that_holds(reasons)
         if reason is not None:
