@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from rlpack.cli.rollouts import Sample
-from rlpack.models.family import head_dim
 from rlpack.models.hub import read_config
 from rlpack.packing.cost import Cost
+from rlpack.packing.layer_work import LayerWork
 from rlpack.packing.planner import Plan
 from rlpack.packing.prefix import PrefixTree
 from rlpack.packing.schedule import Packing, Schedule, schedule
@@ -34,12 +34,9 @@ class ModelShape:
     def of(cls, folder: Path) -> "ModelShape":
         """Read the shape from a Hugging Face folder's config."""
         config = read_config(folder).get_text_config()
-        cost = Cost.from_config(config)
-        # `cost.attention` is the ratio of these two, for one layer.
-        attention_work = 2 * config.num_attention_heads * head_dim(config)
-        linear_work = attention_work / cost.attention
+        linear_work = LayerWork.from_config(config).token * config.num_hidden_layers
         head_work = config.vocab_size * config.hidden_size
-        return cls(cost, head_work / (linear_work * config.num_hidden_layers))
+        return cls(Cost.from_config(config), head_work / linear_work)
 
 
 @dataclass(frozen=True)

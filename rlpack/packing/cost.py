@@ -3,7 +3,10 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from rlpack.packing.arrays import Bools, Floats, Ints
+from rlpack.packing.layer_work import LayerWork
 from rlpack.packing.pieces import Piece
 
 CALL_MULTIPLY_ADDS = 16e6
@@ -26,9 +29,6 @@ GPU_LAUNCH = 512
 GPU_SHARED_ATTENTION = 0.4
 GPU_GATHER_FOR_A_RANK = 0.03
 
-DEFAULT_FFN_RATIO = 4
-EXPERT_COUNT_NAMES = ("num_moe_experts", "num_experts", "num_local_experts", "n_routed_experts")
-
 
 @dataclass(frozen=True, kw_only=True)
 class Cost:
@@ -38,7 +38,9 @@ class Cost:
     with a hidden size of 2,048.
 
     Args:
-        attention: One query attending to one key.
+        attention: One query attending to one key, over the layers that see a whole sample.
+        windowed: The same over the layers that have a window.
+        window: The most keys that a query sees in those.
         branch: The extra attention call that a shared prefix needs.
         merge: Joining that call's result, for each token behind the prefix.
         enough: The THD rows that keep the device busy. The planner goes past them only where that
@@ -52,6 +54,8 @@ class Cost:
     """
 
     attention: float = 1 / 12288
+    windowed: float = 0.0
+    window: int | None = None
     branch: float = 4.0
     merge: float = 0.01
     enough: int | None = None
@@ -73,48 +77,37 @@ class Cost:
         Returns:
             The costs of that layer, with `enough` unset.
         """
-        attention_widths = 2 * (heads + kv_heads) * head_dim  # query and output, key and value
-        mlp_widths = 3 * ffn  # gate, up and down
-        token_multiply_adds = hidden * (attention_widths + mlp_widths)
-        query_width = heads * head_dim
-        return cls(
-            attention=2 * query_width / token_multiply_adds,  # a score, and a weighted value
-            branch=min(CALL_MULTIPLY_ADDS / token_multiply_adds, MAX_BRANCH),
-            merge=min(MERGE_MULTIPLY_ADDS * query_width / token_multiply_adds, MAX_MERGE),
+        shape = LayerWork.of(
+            hidden=hidden, ffn=ffn, heads=heads, kv_heads=kv_heads, head_dim=head_dim
         )
+        return cls._of_work(shape)
 
     @classmethod
     def from_config(cls, config: Any) -> "Cost":
         """Derive the costs from a model's configuration.
 
         Args:
-            config: A Hugging Face config or a Megatron `TransformerConfig`, dense or with experts.
+            config: A Hugging Face config or a Megatron `TransformerConfig`. Experts, windows,
+                latent attention and recurrent layers count for what they cost.
 
         Returns:
-            The costs of one of its layers, with `enough` unset.
+            The costs of its average layer, with `enough` unset.
 
         Raises:
             AttributeError: It has no `hidden_size` or no `num_attention_heads`.
         """
+        return cls._of_work(LayerWork.from_config(config))
 
-        def read(*names: str, default: int) -> int:
-            """The first of these settings that is there and set."""
-            for name in names:
-                value = getattr(config, name, None)
-                if value:
-                    return value
-            return default
-
-        hidden = config.hidden_size
-        heads = config.num_attention_heads
-        ffn = read("ffn_hidden_size", "intermediate_size", default=DEFAULT_FFN_RATIO * hidden)
-        if read(*EXPERT_COUNT_NAMES, default=0):
-            expert_ffn = read("moe_ffn_hidden_size", "moe_intermediate_size", default=ffn)
-            active_experts = read("moe_router_topk", "num_experts_per_tok", default=1)
-            ffn = expert_ffn * active_experts
-        kv_heads = read("num_query_groups", "num_key_value_heads", default=heads)
-        head_dim = read("kv_channels", "head_dim", default=hidden // heads)
-        return cls.of(hidden=hidden, ffn=ffn, heads=heads, kv_heads=kv_heads, head_dim=head_dim)
+    @classmethod
+    def _of_work(cls, work: LayerWork) -> "Cost":
+        output_width = (work.pair + work.windowed_pair) / 2
+        return cls(
+            attention=work.pair / work.token,
+            windowed=work.windowed_pair / work.token,
+            window=work.window,
+            branch=min(CALL_MULTIPLY_ADDS / work.token, MAX_BRANCH),
+            merge=min(MERGE_MULTIPLY_ADDS * output_width / work.token, MAX_MERGE),
+        )
 
     def __call__(self, lengths: Ints) -> Floats:
         """Price causal sequences.
@@ -126,8 +119,12 @@ class Cost:
             [B]: the cost of each.
         """
         # On average a token attends to half of its sequence.
-        per_token = 1 + self.attention / 2 * lengths.astype(float)
-        return per_token * lengths
+        sizes = lengths.astype(float)
+        price = (1 + self.attention / 2 * sizes) * sizes
+        if self.window is not None:
+            past_window = np.maximum(sizes - self.window, 0)
+            price += self.windowed / 2 * (sizes**2 - past_window**2)
+        return price
 
     def on_device(self, is_gpu: bool, cp: int = 1) -> "Cost":
         """Add what depends on the device.

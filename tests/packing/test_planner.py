@@ -4,10 +4,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from rlpack import Cost, Spec, plan, prefix_tree, preprocess_bshd, preprocess_thd
 from rlpack.errors import InputError
 from rlpack.packing.cost import ALWAYS_SHARE
+from rlpack.packing.layer_work import LayerWork
 from tests import reference
 
 NONE = Spec(recipe="none")
@@ -171,3 +173,31 @@ def test_a_token_costs_its_active_experts_whatever_the_config_calls_them(name):
     setattr(config, name, 8)
     expected = Cost.of(hidden=64, ffn=2 * 96, heads=4, kv_heads=4, head_dim=16)
     assert Cost.from_config(config) == expected
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "deepseek_v3", "gpt_oss"])
+def test_a_tokens_work_is_about_that_of_the_weights_that_it_passes(family):
+    config = AutoConfig.for_model(family, num_hidden_layers=4, first_k_dense_replace=0)
+    with torch.device("meta"):
+        layers = AutoModelForCausalLM.from_config(config).model.layers
+    passed = 0
+    for name, weight in layers.named_parameters():
+        is_routed = ".experts." in name
+        passed += weight[: config.num_experts_per_tok].numel() if is_routed else weight.numel()
+    assert LayerWork.from_config(config).token == pytest.approx(passed / 4, rel=0.03)
+
+
+def test_only_the_layers_that_see_a_whole_sample_make_a_late_token_dearer():
+    def growth(family, **settings):
+        """From the 8,000th token to the 16,000th, in units of one layer's pairs."""
+        config = AutoConfig.for_model(family, **settings)
+        early, late = np.diff(Cost.from_config(config)(np.array([[8000, 8001], [16000, 16001]])))
+        pair = (
+            2 * config.num_attention_heads * config.head_dim / LayerWork.from_config(config).token
+        )
+        return (late - early).item() / 8000 / pair
+
+    assert growth("llama") == pytest.approx(1)
+    assert growth("gpt_oss") == pytest.approx(1 / 2)
+    assert growth("qwen3_5_text") == pytest.approx(1 / 4)
+    assert growth("mistral", sliding_window=4096) == pytest.approx(0, abs=1e-6)
