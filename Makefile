@@ -7,7 +7,7 @@ BIN := .venv/bin
 # Runs a command in a network namespace that has only loopback. Linux only.
 OFFLINE := unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh
 
-.PHONY: setup train test test-slow test-latest test-gpu verl-job docs lint peers frameworks bench bench-gpu
+.PHONY: setup train test test-slow test-latest test-gpu test-sglang verl-job docs lint peers frameworks bench bench-gpu
 
 # $(call environment,FOLDER,PYTHON,PINS)
 define environment
@@ -26,6 +26,10 @@ endef
 	touch $@
 .venv-latest/.done: requirements/latest.txt pyproject.toml
 	$(call environment,.venv-latest,$(PYTHON_LATEST),$<)
+.venv-sglang/.done: requirements/sglang.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --no-deps -r $<
+	touch $@
 .peers/.done: requirements/peers.txt requirements/isolated.txt | .venv/.done
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .peers -r $<
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .peers/isolated -r requirements/isolated.txt
@@ -48,6 +52,10 @@ test-slow: setup
 
 test-latest: .venv-latest/.done
 	.venv-latest/bin/pytest -n $(JOBS) tests/actor tests/packing $(ARGS)
+
+test-sglang: setup .venv-sglang/.done
+	$(BIN)/python -c "from rlpack.models.hub import model_folder; from tests.conftest import SMOL; model_folder(SMOL)"
+	HF_HUB_OFFLINE=1 $(OFFLINE) $(BIN)/pytest -m sglang tests/sglang_on_cpu $(ARGS)
 
 verl-job: frameworks
 	$(OFFLINE) .venv-frameworks/bin/pytest -m verl_job tests/verl_on_cpu $(ARGS)

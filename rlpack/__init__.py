@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from rlpack.packing.planner import prefix_tree as prefix_tree
     from rlpack.packing.spec import Spec as Spec
     from rlpack.packing.testing import assert_round_trip as assert_round_trip
+    from rlpack.rollout.environment import Environment as Environment
 
 __version__ = "0.1.0"
 
@@ -36,6 +37,7 @@ _NAMES_IN_MODULE = {
     "ops.chunks": ("ChunkTable",),
     "ops.head": ("token_log_probs",),
     "ops.objective": ("SampleObjective", "Terms", "TokenObjective"),
+    "rollout.environment": ("Environment",),
     "packing.cost": ("Cost",),
     "packing.packed": ("Packed", "preprocess_bshd", "preprocess_thd"),
     "packing.planner": ("Plan", "plan", "prefix_tree"),

@@ -40,6 +40,10 @@ class RewardError(RlpackError, ValueError):
     """A reward function raised, hung, or returned something that is not a finite number."""
 
 
+class EpisodeError(RlpackError, RuntimeError):
+    """An environment raised, hung, or returned the wrong kind of thing."""
+
+
 class RunFolderError(RlpackError, ValueError):
     """An output folder is in use, belongs to another run, or was begun with other inputs."""
 

@@ -16,7 +16,7 @@ from rlpack.ops import recurrence
 from rlpack.ops.head import Head
 from rlpack.packing.cost import ALWAYS_SHARE
 from rlpack.packing.recipes import FP8_RECIPES, RECIPES
-from rlpack.rollout.engine import Job, Sampling
+from rlpack.rollout.engine import EngineSpec, Job, Sampling
 from rlpack.rollout.transformers import TransformersEngine
 from tests import reference as ref
 from tests.actor import test_checkpoint, test_fp8, test_pieces
@@ -212,12 +212,11 @@ def test_training_goes_on_from_a_checkpoint(folders, tmp_path, kind):
 @pytest.mark.parametrize(("format", "tolerance"), [(None, 1e-4), ("fp8_block", 0.5)])
 def test_the_rollout_agrees_with_the_actor(folders, format, tolerance):
     actor = Actor.from_pretrained(folders(**test_fp8.WIDE))
-    engine = TransformersEngine(actor.config, torch.float32, batch_size=64)
-    for bucket in actor.export(format):
-        engine.receive(bucket)
+    engine = TransformersEngine(EngineSpec(config=actor.config, dtype=torch.float32, batch_size=64))
+    engine.load(actor.export(format))
     prompt = np.arange(3, 12)
-    sampling = Sampling(group=3, max_new_tokens=12, stop=(0,), temperature=1.0)
-    for sample in engine.generate([Job(prompt, (0,))], sampling):
+    sampling = Sampling(max_new_tokens=12, stop=(0,), temperature=1.0)
+    for sample in engine.generate([Job(prompt, (seed,)) for seed in range(3)], sampling):
         ids = torch.tensor([[*prompt, *sample.tokens]])
         with torch.no_grad():
             expected = actor.log_probs(ids).log_probs[0, len(prompt) :]

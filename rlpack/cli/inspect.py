@@ -7,10 +7,15 @@ from typing import Any
 
 def add_parser(commands: Any) -> None:
     """Declare the command and its arguments."""
-    parser = commands.add_parser("inspect", help="see what packing would save on your rollouts")
-    parser.add_argument(
-        "rollouts", type=Path, help="JSONL, JSON, Parquet or CSV, with text or token ids"
+    parser = commands.add_parser(
+        "inspect", help="read a run's rollouts, or see what packing saves on yours"
     )
+    parser.add_argument(
+        "rollouts",
+        type=Path,
+        help="a run's folder, or JSONL, JSON, Parquet or CSV with text or token ids",
+    )
+    parser.add_argument("--step", type=int, help="of a run's folder (default the newest)")
     parser.add_argument(
         "--model", help="a name or folder, for its tokenizer and shape; no weights are loaded"
     )

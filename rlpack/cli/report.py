@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from rlpack.cli import run_folder
 from rlpack.cli.picture import draw
 from rlpack.cli.rollouts import Sample, Transcript, read_rollouts
 from rlpack.cli.savings import ModelShape, Savings, count_savings
@@ -18,6 +19,7 @@ from rlpack.packing.spec import Spec
 def inspect(
     rollouts: Path,
     *,
+    step: int | None = None,
     model: str | None = None,
     prompt_column: str | None = None,
     response_column: str | None = None,
@@ -31,7 +33,8 @@ def inspect(
     """Plan a file as one mini-batch, draw the micro-batches, and return the report.
 
     Args:
-        rollouts: A file of text or token ids, in any format that training reads.
+        rollouts: A run's folder, or a file of text or token ids in any format that training reads.
+        step: Of a run. By default, the newest.
         model: A name or folder, for its tokenizer and shape. No weights are loaded.
         prompt_column: By default, one with a usual name.
         response_column: By default, one with a usual name.
@@ -46,6 +49,11 @@ def inspect(
         DataError: The file is malformed, or holds no tokens.
     """
     spec = Spec(recipe=recipe, tp=tp, cp=cp, sequence_parallel=True)
+    about_run = []
+    if rollouts.is_dir():
+        model = model or str(rollouts / "model")
+        rollouts = run_folder.rollouts_of(rollouts, step)
+        about_run = run_folder.describe(rollouts)
     stored = read_rollouts(rollouts, prompt_column, response_column)
     folder = model_folder(model, weights=False) if model else None
     shape = ModelShape.of(folder) if folder else ModelShape()
@@ -61,7 +69,7 @@ def inspect(
     picture = picture or Path(f"{rollouts.stem}-packing.png")
     draw(picture, samples, savings.shared, spec)
 
-    lines = [*_report(samples, savings), f"Picture: {picture}"]
+    lines = [*about_run, *_report(samples, savings), f"Picture: {picture}"]
     if not model:
         words = "words and digits stand in for tokens, and " if transcripts else ""
         lines.append(f"Without --model, {words}the model has Qwen3-1.7B's shape.")

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ RESPONSES = (
     "completion_ids",
     "output",
 )
+PAIR = ("chosen", "rejected")
 # A token is trained on if every one of these that the row has says so.
 LOSS_MASKS = (
     "response_mask",
@@ -84,7 +85,10 @@ def read_rollouts(
     Raises:
         DataError: The file is malformed, lacks a column, or mixes text and token ids.
     """
-    rows = read_rows(path, [prompt_column] if prompt_column else ["input_ids", *PROMPTS])
+    rows = read_rows(path, [prompt_column] if prompt_column else ["input_ids", *PROMPTS, *PAIR])
+    if not response_column and all(has_column(rows, name) for name in PAIR):
+        prompt_column = find_column(rows, prompt_column, PROMPTS, "--prompt-column")
+        return [transcript for row in rows for transcript in _pair(row, prompt_column)]
     if not prompt_column and has_column(rows, "input_ids"):
         return [_whole_sample(row) for row in rows]
 
@@ -146,6 +150,29 @@ def _transcripts(row: Row, prompt_column: str, columns: list[str]) -> Iterator[T
                     f"{row.where}: prompt and response must both be text, or both token ids; "
                     f"{column} holds {response!r:.60}"
                 )
+
+
+def _pair(row: Row, prompt_column: str | None) -> list[Transcript]:
+    """A chosen and a rejected response. Each may repeat the prompt, which may have no column."""
+    chosen, rejected = (read_text_or_messages(row.get(name), row.where, name) for name in PAIR)
+    if type(chosen) is not type(rejected):
+        raise DataError(f"{row.where}: chosen and rejected must both be text, or both be messages")
+    first_message = chosen[0] if isinstance(chosen, list) else None
+    repeats_prompt = first_message is not None and first_message["role"] != "assistant"
+    if prompt_column and not repeats_prompt:
+        example = read_example(row, prompt_column)
+        return [Transcript(example, chosen), Transcript(example, rejected)]
+
+    common = min(_common_length(chosen, rejected), len(chosen) - 1, len(rejected) - 1)
+    if common == 0:
+        raise DataError(f"{row.where}: no prompt, and chosen and rejected do not begin with one")
+    example = replace(read_example(row, PAIR[0]), prompt=chosen[:common])
+    return [Transcript(example, chosen[common:]), Transcript(example, rejected[common:])]
+
+
+def _common_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((place for place, (one, other) in pairs if one != other), len(first))
 
 
 def _text_responses(row: Row, column: str) -> list[Any]:

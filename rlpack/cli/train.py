@@ -9,7 +9,7 @@ EXAMPLE = "example: rlpack train algorithm=grpo model.name=Qwen/Qwen3-0.6B data.
 
 def add_parser(commands: Any) -> None:
     """Declare the command and its arguments."""
-    parser = commands.add_parser("train", help="run or resume PPO or GRPO", epilog=EXAMPLE)
+    parser = commands.add_parser("train", help="start or resume a run", epilog=EXAMPLE)
     parser.add_argument(
         "overrides",
         nargs="*",

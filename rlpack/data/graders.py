@@ -1,8 +1,8 @@
 """The built-in reward functions, and the answers on which they could never pay."""
 
-import math
 import re
 from decimal import Decimal
+from math import isnan
 from typing import Any
 
 from rlpack.data import answers, maths
@@ -11,6 +11,8 @@ from rlpack.data.messages import Prompt
 from rlpack.errors import DataError
 
 WHOLE_NUMBER_WITH_ZEROS = re.compile(r"(-?\d+)\.0+")
+TEXT_WRAPPER = re.compile(r"\\(?:text|textbf|mathrm|mathbf|mbox) ?\{([^{}]*)\}")
+ONLY_WORDS = re.compile(r"\(?((?:[^\W\d_]|[ '])+)\)?")
 MATHS_SIGN = re.compile(r"[\d\\+^=<>π∞]|\b[a-z] ?[-/] ?[a-z]\b|^-?[a-z]$")
 SEVERAL_WORDS = re.compile(r"(?<![\\\w])[^\W\d_]{3,} [^\W\d_]{2,}")
 ERROR_CELL = re.compile(r"#[A-Z/0]+[!?]?|n/a")  # such as a spreadsheet's #DIV/0!
@@ -34,6 +36,36 @@ def gsm8k(prompt: Prompt, response: str, answer: Any) -> float:
     if not given:
         return 0.0
     return float(maths.same_value(answers.reference_answer(answer), given))
+
+
+def math(prompt: Prompt, response: str, answer: Any) -> float:
+    """As `gsm8k`, for answers that may also be words or letters, such as `\\text{Evelyn}` or `(B)`.
+
+    Those count whatever their case, spacing, brackets and `\\text` commands.
+    """
+    given = _as_words(answers.final_answer(response) or "")
+    if given and given == _as_words(answers.reference_answer(answer)):
+        return 1.0
+    # To math-verify a word is a product of letters, equal to any other order of them.
+    return gsm8k(prompt, response, answer) if is_maths(answer) else 0.0
+
+
+def _as_words(text: str) -> str:
+    """Empty unless it is words and nothing else."""
+    plain = TEXT_WRAPPER.sub(r"\1", text).strip(" .$")
+    words = ONLY_WORDS.fullmatch(plain)
+    return " ".join(words[1].casefold().split()) if words else ""
+
+
+def is_maths(answer: Any) -> bool:
+    """Whether an answer is a number or a formula."""
+    reference = answers.reference_answer(answer)
+    is_scalar = not isinstance(answer, list | dict)
+    return is_scalar and _looks_like_maths(reference) and not _is_a_word(reference)
+
+
+def _is_a_word(reference: str) -> bool:
+    return len(_as_words(reference)) > 2
 
 
 def exact(prompt: Prompt, response: str, answer: Any) -> float:
@@ -61,7 +93,7 @@ def _exact_form(text: str) -> str:
 def check_has_answer(example: Example) -> None:
     """Raise a `DataError` if the example's answer is missing or blank."""
     answer = example.answer
-    is_nan = isinstance(answer, float) and math.isnan(answer)
+    is_nan = isinstance(answer, float) and isnan(answer)
     if answer is None or is_nan or not str(answer).strip():
         raise DataError(
             f"{example.row.where}: no answer; set data.answer_column or your own reward.function"

@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -29,8 +29,10 @@ class Prompts:
         tokenizer: The model's transformers tokenizer.
         max_tokens: The most tokens that a prompt may have, with its template.
         now: The moment that a chat template's clock shows. By default, the present.
+        arguments: Variables for the chat template.
 
     Attributes:
+        template: The chat template.
         items: Each example that fits, with its `[prompt length]` int32 token ids.
 
     Raises:
@@ -43,13 +45,14 @@ class Prompts:
         tokenizer: Any,
         max_tokens: int,
         now: datetime | None = None,
+        arguments: Mapping[str, Any] | None = None,
     ) -> None:
         self.items: list[tuple[Example, np.ndarray]] = []
-        template = Template(tokenizer, now)
+        self.template = Template(tokenizer, now, arguments)
         overlong = []
         for start in range(0, len(examples), EXAMPLES_ENCODED_AT_ONCE):
             part = examples[start : start + EXAMPLES_ENCODED_AT_ONCE]
-            for example, ids in zip(part, template.encode(part), strict=True):
+            for example, ids in zip(part, self.template.encode(part), strict=True):
                 if not ids:
                     raise DataError(f"{example.row.where}: the prompt gives no tokens")
                 if len(ids) > max_tokens:

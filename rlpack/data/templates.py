@@ -2,12 +2,13 @@
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
 import jinja2
+import numpy as np
 
 from rlpack.data.clock import stopped_clock
 from rlpack.data.examples import Example
@@ -47,10 +48,17 @@ class Template:
     Args:
         tokenizer: A transformers tokenizer. It may have no chat template.
         now: The moment that the template's `strftime_now` shows. By default, the present.
+        arguments: Variables for the template, such as `enable_thinking`.
     """
 
-    def __init__(self, tokenizer: Any, now: datetime | None = None) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        now: datetime | None = None,
+        arguments: Mapping[str, Any] | None = None,
+    ) -> None:
         self.tokenizer = tokenizer
+        self.arguments = arguments or {}
         self.now = now or datetime.now()
 
     def encode(self, examples: Sequence[Example]) -> list[list[int]]:
@@ -76,6 +84,10 @@ class Template:
         """
         return self._apply_for(example, messages, open_reply, tokenize=False)
 
+    def tokens_of(self, rendered: str) -> np.ndarray:
+        """The int32 ids of text that has been through the template."""
+        return np.array(self.tokenizer(rendered, add_special_tokens=False).input_ids, np.int32)
+
     def _apply_for(
         self, example: Example, messages: list[Message], open_reply: bool, tokenize: bool
     ) -> Any:
@@ -99,6 +111,7 @@ class Template:
             add_generation_prompt=open_reply,
             tokenize=tokenize,
             return_dict=False,
+            **self.arguments,
             **stopped_clock(self.tokenizer, self.now, tools),
         )
 

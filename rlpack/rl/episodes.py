@@ -1,6 +1,6 @@
 """Episodes: what a rollout makes, the planner deals, and a loss is computed on."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -14,7 +14,10 @@ from rlpack.packing.arrays import Ints, boundaries, ranges
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Episodes:
-    """B episodes that lie end to end, N tokens in all, with no padding."""
+    """B samples that lie end to end, N tokens in all, with no padding.
+
+    They make up E episodes. An episode is one sample, unless its chat template rewrites history.
+    """
 
     tokens: np.ndarray
     """int32 [N]."""
@@ -22,32 +25,12 @@ class Episodes:
     """[B]."""
     trained: Tensor
     """bool [N]: the tokens that the policy chose. Only they have a loss."""
+    owners: Ints
+    """[B]: each sample's episode. The samples of one episode are neighbours."""
     groups: Ints
     """[B]: episodes that answer the same prompt have the same number."""
-    rewards: Tensor
-    """[B]."""
     fields: Mapping[str, Tensor] = field(default_factory=dict)
     """[N] each, by name: advantages, log-probs, values. They are 0 where not `trained`."""
-
-    @classmethod
-    def of_responses(
-        cls,
-        prompts: Sequence[np.ndarray],
-        responses: Sequence[np.ndarray],
-        groups: Ints,
-        rewards: Tensor,
-    ) -> "Episodes":
-        """Episodes of one turn: each is a prompt, then a response that is trained on."""
-        parts = [part for pair in zip(prompts, responses, strict=True) for part in pair]
-        sizes = np.array([len(part) for part in parts], np.int64)
-        is_response = np.tile([False, True], len(prompts))
-        return cls(
-            tokens=np.concatenate(parts).astype(np.int32),
-            lengths=sizes.reshape(-1, 2).sum(1),
-            trained=torch.from_numpy(is_response.repeat(sizes)),
-            groups=groups,
-            rewards=rewards,
-        )
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -55,22 +38,22 @@ class Episodes:
     @property
     def nbytes(self) -> int:
         """What it takes to send them."""
-        arrays: list[Any] = [self.tokens, self.lengths, self.trained, self.groups, self.rewards]
+        arrays: list[Any] = [self.tokens, self.lengths, self.trained, self.owners, self.groups]
         return sum(array.nbytes for array in [*arrays, *self.fields.values()])
 
-    def token_numbers(self, episodes: Ints) -> Ints:
-        """The places among the N tokens of these episodes' tokens."""
-        return ranges(boundaries(self.lengths)[episodes], self.lengths[episodes])
+    def token_numbers(self, samples: Ints) -> Ints:
+        """The places among the N tokens of these samples' tokens."""
+        return ranges(boundaries(self.lengths)[samples], self.lengths[samples])
 
-    def select(self, episodes: Ints) -> "Episodes":
-        """Some of the episodes, in the given order."""
-        tokens = self.token_numbers(episodes)
+    def select(self, samples: Ints) -> "Episodes":
+        """Some of the samples, in the given order."""
+        tokens = self.token_numbers(samples)
         return Episodes(
             tokens=self.tokens[tokens],
-            lengths=self.lengths[episodes],
+            lengths=self.lengths[samples],
             trained=self.trained[tokens],
-            groups=self.groups[episodes],
-            rewards=self.rewards[episodes],
+            groups=self.groups[samples],
+            owners=self.owners[samples],
             fields={name: values[tokens] for name, values in self.fields.items()},
         )
 
@@ -88,18 +71,28 @@ class Episodes:
         spread[self.trained] = values
         return spread
 
+    def samples_where(self, is_chosen: Tensor) -> Ints:
+        """The samples of the episodes under a mask [E]."""
+        return np.flatnonzero(is_chosen.numpy().repeat(np.diff(self._first_samples)))
+
+    @cached_property
+    def _first_samples(self) -> Ints:
+        """[E + 1]: each episode's first sample, then B."""
+        return np.flatnonzero(np.diff(self.owners, prepend=-1, append=-1))
+
     @cached_property
     def mask(self) -> Tensor:
-        """[B, R], for R the most trained tokens of an episode: True where `padded` has one."""
+        """[E, R], for R the most trained tokens of an episode: True where `padded` has one."""
         trained_so_far = boundaries(self.trained.long().numpy())
-        counts = np.diff(trained_so_far[boundaries(self.lengths)])
+        first_tokens = boundaries(self.lengths)[self._first_samples]
+        counts = np.diff(trained_so_far[first_tokens])
         return torch.from_numpy(np.arange(counts.max(initial=0)) < counts[:, None])
 
     def padded(self, name: str) -> Tensor:
-        """[B, R]: a field's values on each episode's trained tokens, then zeros."""
+        """[E, R]: a field's values on each episode's trained tokens, then zeros."""
         values = self.fields[name][self.trained]
         return values.new_zeros(self.mask.shape).masked_scatter_(self.mask, values)
 
     def unpadded(self, values: Tensor) -> Tensor:
-        """A field, from [B, R] in the form of `padded`, or from [B, 1]."""
+        """A field, from [E, R] in the form of `padded`, or from [E, 1]."""
         return self.scatter(values.expand(self.mask.shape)[self.mask])

@@ -13,16 +13,18 @@ from torch import Tensor
 from rlpack.errors import InputError
 from rlpack.ops.objective import Objective, Terms, TokenObjective
 
-AGGREGATIONS = ("token_mean", "sequence_mean")
+AGGREGATIONS = ("token_mean", "sequence_mean", "constant")
 MAX_LOG_RATIO = 20.0  # far past any clip, and far from overflow
 
 
-def token_weights(mask: Tensor, aggregation: str) -> Tensor:
-    """[B, S] weights that add up to 1 under a 0/1 mask.
+def token_weights(mask: Tensor, aggregation: str, longest: int | None = None) -> Tensor:
+    """[B, S] weights under a 0/1 mask.
 
     Args:
         mask: [B, S].
-        aggregation: `token_mean` weighs all tokens alike, `sequence_mean` all samples.
+        aggregation: `token_mean` weighs all tokens alike, `sequence_mean` all samples. Both add up
+            to 1. `constant` is Dr. GRPO's: each token weighs 1 / (samples * longest).
+        longest: For `constant`, the most tokens that a response may have. By default S.
 
     Raises:
         InputError: The aggregation is unknown.
@@ -35,6 +37,8 @@ def token_weights(mask: Tensor, aggregation: str) -> Tensor:
     if aggregation == "token_mean":
         return mask / mask.sum().clamp(min=1)
     samples = mask.any(1).sum()
+    if aggregation == "constant":
+        return mask / (samples * (longest or mask.shape[1])).clamp(min=1)
     return mask / (mask.sum(1, keepdim=True) * samples).clamp(min=1)
 
 
@@ -54,7 +58,9 @@ class PolicyLoss(TokenObjective):
     """PPO's clipped objective, which GRPO shares."""
 
     clip: float = 0.2
-    """Of the probability ratio."""
+    """How far the probability ratio may fall below 1, and by default rise above it."""
+    clip_high: float | None = None
+    """How far it may rise."""
     kl_coef: float = 0.0
     """A penalty towards the reference."""
     entropy_coef: float = 0.0
@@ -108,10 +114,7 @@ class PolicyLoss(TokenObjective):
             old_log_probs = log_probs.detach()
         old_log_probs = where_weighted(weights, old_log_probs)
 
-        ratio = (log_probs - old_log_probs).clamp(max=MAX_LOG_RATIO).exp()
-        gain = ratio * advantages
-        clipped_gain = ratio.clamp(1 - self.clip, 1 + self.clip) * advantages
-        loss = -torch.minimum(gain, clipped_gain)
+        loss, is_clipped = self._surrogate(log_probs, old_log_probs, advantages)
 
         if rollout_log_probs is not None:
             log_gap = old_log_probs - where_weighted(weights, rollout_log_probs)
@@ -122,7 +125,62 @@ class PolicyLoss(TokenObjective):
             reference_log_probs = where_weighted(weights, reference_log_probs)
             loss = loss + self.kl_coef * kl_estimate(log_probs, reference_log_probs)
         loss = loss - self.entropy_coef * where_weighted(weights, entropy)
-        return Terms(weights * loss, {"clipped_share": clipped_gain < gain})
+        return Terms(weights * loss, {"clipped_share": is_clipped})
+
+    def _surrogate(
+        self, log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Each token's loss, and whether it was clipped."""
+        ratio = self._ratio(log_probs - old_log_probs)
+        gain = ratio * advantages
+        clipped_gain = self._clipped(ratio) * advantages
+        return -torch.minimum(gain, clipped_gain), clipped_gain < gain
+
+    def _ratio(self, log_ratio: Tensor) -> Tensor:
+        return log_ratio.clamp(max=MAX_LOG_RATIO).exp()
+
+    def _clipped(self, ratio: Tensor) -> Tensor:
+        above = self.clip if self.clip_high is None else self.clip_high
+        return ratio.clamp(1 - self.clip, 1 + above)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GspoLoss(PolicyLoss):
+    """GSPO (Zheng et al., 2025): one ratio for a whole sample, the geometric mean of its tokens'.
+
+    It is an objective over whole samples, and takes weights from `sequence_mean`.
+    """
+
+    whole_samples = True
+
+    def evaluate(self, *outputs: Any, **fields: Any) -> Terms:
+        """One sample's loss, from the arguments of `PolicyLoss.evaluate` for its tokens."""
+        terms = super().evaluate(*outputs, **fields)
+        return Terms(terms.loss.sum(), terms.metrics)
+
+    def _ratio(self, log_ratio: Tensor) -> Tensor:
+        # The sample's value, with each token's own gradient: the paper's GSPO-token. With one
+        # advantage for all tokens, it has the same gradient as the plain form.
+        return super()._ratio(log_ratio.detach().mean() + (log_ratio - log_ratio.detach()))
+
+
+@dataclass(frozen=True, kw_only=True)
+class CispoLoss(PolicyLoss):
+    """CISPO (MiniMax, 2025): the clipped ratio only weighs a token, so each keeps a gradient."""
+
+    def _surrogate(
+        self, log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        ratio = self._ratio(log_probs.detach() - old_log_probs)
+        weight = self._clipped(ratio)
+        return -weight * advantages * log_probs, weight != ratio
+
+
+def overlong_penalty(lengths: Tensor, longest: int, buffer: int) -> Tensor:
+    """DAPO's soft penalty: 0 until the last `buffer` tokens, then falling to -1 at `longest`."""
+    if buffer == 0:
+        return torch.zeros(len(lengths))
+    return ((longest - buffer - lengths) / buffer).clamp(-1, 0)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,7 +4,7 @@ Each bucket is a JSON header, then its tensors in the header's order. An empty h
 """
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -14,9 +14,9 @@ from torch import Tensor
 
 from rlpack.actor.parallel import current_device
 from rlpack.quant import Quantized
+from rlpack.rollout.engine import Weights
 
 SENDER = 0
-Weights = Mapping[str, Tensor | Quantized]
 
 
 class WeightChannel:

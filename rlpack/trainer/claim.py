@@ -13,7 +13,7 @@ from rlpack.errors import CheckpointError, RlpackError, RunFolderError
 from rlpack.trainer import format_1
 from rlpack.trainer.folder import RECORD, RunFolder
 from rlpack.trainer.identity import DESCRIPTION, WEIGHTS, Identity
-from rlpack.trainer.schema import TINY
+from rlpack.trainer.schema import TINY_MODELS
 from rlpack.trainer.setup import Setup
 
 log = logging.getLogger("rlpack")
@@ -104,7 +104,7 @@ def _take_over(folder: RunFolder, setup: Setup, current: Identity) -> None:
     if not folder.steps():
         # First, so that a crash leaves no model/ without a record.
         folder.write_record(current, origin, with_model=False)
-        is_tiny = setup.config.model.name == TINY
+        is_tiny = setup.config.model.name in TINY_MODELS
         folder.keep_model(setup.folder, setup.model_config, with_weights=is_tiny)
     folder.write_record(current, origin, with_model=True)
 

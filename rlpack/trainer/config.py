@@ -15,7 +15,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from rlpack.errors import SettingError
-from rlpack.trainer.schema import TINY, Config
+from rlpack.trainer.schema import TINY_AGENT, TINY_MODELS, Config, RolloutSettings
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 GROUPS = ("algorithm", "preset")
@@ -82,8 +82,9 @@ def _compose(overrides: list[str], from_file: dict[str, Any]) -> Config:
     store.store("your_file", from_file)
     with initialize_config_dir(str(CONFIGS), version_base="1.3"):
         composed = compose("train", [*chosen, *overrides])
-        if composed.model.name == TINY and "preset" not in given | choices.keys():
-            composed = compose("train", ["preset=tiny", *chosen, *overrides])
+        if composed.model.name in TINY_MODELS and "preset" not in given | choices.keys():
+            preset = TINY_AGENT if composed.model.name == TINY_AGENT else "tiny"
+            composed = compose("train", [f"preset={preset}", *chosen, *overrides])
     # Merging into the schema again refuses a key that was added with a plus sign.
     checked = OmegaConf.merge(Config, OmegaConf.to_container(composed))
     return cast(Config, OmegaConf.to_object(checked))
@@ -94,6 +95,8 @@ def _as_typed(override: str) -> str:
     key, _, value = override.partition("=")
     if key == "algorithm.name":  # an algorithm brings its own defaults
         return f"algorithm={value}"
+    if key.startswith("data.template_args"):  # whose keys no schema lists
+        return f"++{override}"
     text_keys = {name for name, _, field in leaves(Config()) if field.type in (str, str | None)}
     is_bare_text = value not in ("", "null") and value[0] not in "'\""
     if key in text_keys and is_bare_text:
@@ -126,9 +129,9 @@ def _check_values(config: Config) -> None:
 def _check_combinations(config: Config) -> None:
     algorithm = config.algorithm
     rollout = config.rollout
-    if algorithm.name == "grpo" and rollout.group < 2:
+    if algorithm.name != "ppo" and rollout.group < 2:
         raise SettingError(
-            "algorithm=grpo compares responses to one prompt, "
+            f"algorithm={algorithm.name} compares responses to one prompt, "
             "so it needs rollout.group of 2 or more"
         )
     if algorithm.mini_batches > rollout.prompts:
@@ -138,10 +141,35 @@ def _check_combinations(config: Config) -> None:
         )
     if config.data.eval_path and config.data.holdout:
         raise SettingError("set data.eval_path or data.holdout, not both")
-    if config.model.name == TINY and (config.data.path or config.data.eval_path):
+    if config.model.name in TINY_MODELS and (config.data.path or config.data.eval_path):
         raise SettingError(
             "the tiny model knows only its built-in task: set model.name to train on your data"
         )
+    if algorithm.resample_rounds and rollout.group < 2:
+        raise SettingError("algorithm.resample_rounds needs rollout.group of 2 or more")
+    if config.reward.function and config.reward.functions:
+        raise SettingError("set reward.function or reward.functions, not both")
+    if not all(map(math.isfinite, config.reward.weights)):
+        raise SettingError(f"reward.weights={config.reward.weights} must be finite")
+    if "" in rollout.stop:
+        raise SettingError("rollout.stop holds an empty string, which would end every response")
+    _check_servers(rollout)
+
+
+def _check_servers(rollout: RolloutSettings) -> None:
+    if rollout.engine != "sglang":
+        if rollout.servers or rollout.server_python or rollout.server_args:
+            raise SettingError("the rollout.server settings need rollout.engine=sglang")
+        return
+    if rollout.top_p < 1 and rollout.top_k is None:
+        raise SettingError(
+            "SGLang reports log-probs under top-p only beside a top-k: set rollout.top_k too"
+        )
+    if rollout.servers and rollout.workers:
+        raise SettingError("set rollout.servers or rollout.workers, not both")
+    for address in rollout.servers:
+        if not address.startswith(("http://", "https://")):
+            raise SettingError(f"rollout.servers holds {address}, which is no http or https URL")
 
 
 def _fill_in(config: Config) -> None:
@@ -151,7 +179,8 @@ def _fill_in(config: Config) -> None:
     if config.algorithm.importance_sampling is None:
         # An FP8 actor rounds its activations too, which no rollout does.
         precisions_differ = bool(config.rollout.quantization or config.model.fp8)
-        config.algorithm.importance_sampling = precisions_differ
+        is_truncated = config.rollout.top_k is not None or config.rollout.top_p < 1
+        config.algorithm.importance_sampling = precisions_differ or is_truncated
     parallel = config.parallel
     if parallel.dp is None:  # experts are spread over the context-parallel ranks first
         parallel.dp = parallel.ep // math.gcd(parallel.ep, parallel.cp)

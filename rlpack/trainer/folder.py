@@ -3,6 +3,7 @@
 run.json                the format, the run's identity, and checksums of model/
 model/                  the Hugging Face config and tokenizer
 checkpoints/step_N/     actor/, critic/ and state.json; it has this name only once it is whole
+rollouts/step_N.jsonl   what the model wrote; nothing else depends on these
 """
 
 import json
@@ -19,6 +20,7 @@ from rlpack.integrity import file_checksum, flush, read_json, verify_file, write
 from rlpack.models import hub
 from rlpack.models.saving import copy_companions
 from rlpack.trainer.identity import Identity
+from rlpack.trainer.saved_rollouts import ROLLOUTS
 
 log = logging.getLogger("rlpack")
 
@@ -26,7 +28,7 @@ FORMAT = 2
 RECORD = "run.json"
 STATE = "state.json"
 METRICS = "metrics.jsonl"
-OWN_NAMES = (METRICS, "checkpoints", "model", "tensorboard", "progress.png")
+OWN_NAMES = (METRICS, "checkpoints", "model", "tensorboard", "progress.png", ROLLOUTS)
 
 
 class RunFolder:

@@ -76,7 +76,7 @@ def _data_digest(setup: Setup, now: datetime) -> str | None:
     reading: dict[str, Any] = {
         "tokenizer": setup.tokenizer,
         "max_tokens": data.max_prompt_tokens,
-        "wants_row": setup.reward.wants_row,
+        "wants_row": setup.rewards.wants_row,
         "now": now,
     }
     if data.path is None:

@@ -14,19 +14,30 @@ import xxhash
 from rlpack.integrity import file_checksum
 from rlpack.models import hub
 from rlpack.trainer.config import leaves
-from rlpack.trainer.schema import TINY, Config
+from rlpack.trainer.rewarding import function_names
+from rlpack.trainer.schema import TINY_MODELS, Config
 from rlpack.trainer.setup import Setup
 
 # These choose a default folder, but a run may go on under others when its folder is named.
 LAYOUT_SETTINGS = ("parallel.", "packing.")
 # These name an input, which counts by its content.
-INPUT_SETTINGS = ("model.name", "data.", "reward.function", "algorithm.objective")
+INPUT_SETTINGS = (
+    "model.name",
+    "data.",
+    "reward.function",
+    "algorithm.objective",
+    "rollout.environment",
+)
 # These do not change what a run learns.
 FREE_SETTINGS = (
     "trainer.",
     "ray.",
     "rollout.engine",
     "rollout.workers",
+    "rollout.server",
+    "reward.concurrency",
+    "reward.timeout_seconds",
+    "reward.retries",
     "rollout.batch_size",
     "algorithm.skip",
     "model.recompute",
@@ -70,7 +81,7 @@ class Identity:
         layout = {key: value for key, value, _ in leaves(config) if key.startswith(LAYOUT_SETTINGS)}
         inputs = _model_inputs(setup) | {
             DATA: _data_input(setup),
-            REWARD: _code_input(reward_name(config), setup.reward.fingerprint()),
+            REWARD: _reward_input(setup),
             OBJECTIVE: _code_input(config.algorithm.objective, setup.objective_fingerprint),
         }
         return cls(
@@ -124,7 +135,7 @@ def learning_settings(config: Config) -> dict[str, Any]:
 
 def model_source(name: str) -> str:
     """`model.name` spelt one way: `models/x`, `models/x/` and `./models/x` are the same."""
-    is_folder = name != TINY and Path(name).expanduser().is_dir()
+    is_folder = name not in TINY_MODELS and Path(name).expanduser().is_dir()
     return _path_source(name) if is_folder else name
 
 
@@ -134,11 +145,6 @@ def code_source(name: str | None) -> str:
     if file.endswith(".py"):
         return f"{_path_source(file)}:{attribute}"
     return name or BUILT_IN
-
-
-def reward_name(config: Config) -> str | None:
-    """`reward.function` with its default. None for the built-in task's."""
-    return config.reward.function or ("gsm8k" if config.data.path else None)
 
 
 def description_digest(folder: Path) -> str:
@@ -159,8 +165,8 @@ def _path_source(path: str) -> str:
 
 def _model_inputs(setup: Setup) -> dict[str, Input]:
     source = model_source(setup.config.model.name)
-    if source == TINY:  # it follows from the seed
-        return dict.fromkeys((WEIGHTS, DESCRIPTION), Input(TINY, BUILT_IN))
+    if source in TINY_MODELS:  # it follows from the seed
+        return dict.fromkeys((WEIGHTS, DESCRIPTION), Input(source, BUILT_IN))
     return {
         WEIGHTS: Input(source, _files_digest(hub.weight_files(setup.folder))),
         DESCRIPTION: Input(source, description_digest(setup.folder)),
@@ -174,9 +180,27 @@ def _data_input(setup: Setup) -> Input:
     choices = (data.prompt_column, data.answer_column, data.holdout, data.max_prompt_tokens)
     digest = xxhash.xxh3_64()
     for example, _ in setup.prompts.items:
-        rewarded = example.row.values if setup.reward.wants_row else example.answer
+        rewarded = example.row.values if setup.rewards.wants_row else example.answer
         digest.update(ascii((example.prompt, rewarded, example.system, example.tools)).encode())
+    # Other wording makes another run. Without any, the source is spelt as runs have stored it.
+    wording = [data.system_prompt, data.tools and _path_source(data.tools), data.template_args]
+    if any(wording):
+        digest.update(_digest(data.template_args).encode())
+        place += f" {wording}"
     return Input(f"{place} {choices}", digest.hexdigest())
+
+
+def _reward_input(setup: Setup) -> Input:
+    """Of every reward function, and of the environment."""
+    names = function_names(setup.config) or [BUILT_IN]
+    functions = zip(names, setup.rewards.functions, strict=False)
+    parts = [_code_input(name, function.fingerprint()) for name, function in functions]
+    if setup.config.rollout.environment is not None:
+        parts.append(_code_input(setup.config.rollout.environment, setup.environment_fingerprint))
+    if len(parts) == 1:
+        return parts[0]
+    sources = ", ".join(part.source for part in parts)
+    return Input(sources, _digest([part.digest for part in parts]))
 
 
 def _code_input(name: str | None, fingerprint: str) -> Input:

@@ -2,19 +2,23 @@
 
 import contextlib
 import logging
+import os
+import shutil
 import tempfile
 import threading
 from collections import Counter
 from pathlib import Path
 
 from rlpack.errors import DivergenceError, RlpackError, WorkerLostError
+from rlpack.rollout.engine import ServerOptions
+from rlpack.rollout.names import KEY_VARIABLE
 from rlpack.trainer import cluster
 from rlpack.trainer.claim import claim_folder
 from rlpack.trainer.config import rank_count
 from rlpack.trainer.folder import RunFolder
 from rlpack.trainer.objectives import send_code_along
 from rlpack.trainer.report import Report
-from rlpack.trainer.schema import TINY, Config
+from rlpack.trainer.schema import TINY_MODELS, Config
 from rlpack.trainer.setup import Setup
 from rlpack.trainer.signals import stop_requests
 from rlpack.trainer.step import NORM_METRICS, Step
@@ -81,17 +85,18 @@ class _Attempt:
         self.steps_without_signal = 0
 
     def run(self) -> None:
-        is_tiny = self.setup.config.model.name == TINY
+        is_tiny = self.setup.config.model.name in TINY_MODELS
         assignment = Assignment(
             config=self.setup.config,
             description=self.folder.model,
             weights=self.folder.model if is_tiny else self.setup.folder,
             needs_reference="reference_log_probs" in self.setup.objective.fields,
+            server=self._server_options(),
         )
         with contextlib.ExitStack() as stack:
             self.workers = stack.enter_context(contextlib.closing(Workers(assignment)))
             self.workers.start(self.folder.checkpoint(self.finished) if self.finished else None)
-            report = Report(self.folder.path, self.finished, self.trainer.steps)
+            report = Report(self.folder.path, self.finished, self.setup.config)
             self.report = stack.enter_context(contextlib.closing(report))
 
             first = self.finished + 1
@@ -104,6 +109,20 @@ class _Attempt:
                     raise
                 if self.stop.is_set() and self.last_save == number:
                     return
+
+    def _server_options(self) -> ServerOptions:
+        rollout = self.setup.config.rollout
+        # A worker may have another working directory. A link stays one, as a venv's Python is.
+        python = rollout.server_python and shutil.which(rollout.server_python)
+        return ServerOptions(
+            addresses=rollout.servers,
+            key=os.environ.get(KEY_VARIABLE),
+            python=os.path.abspath(python) if python else rollout.server_python,
+            arguments=rollout.server_args,
+            shares_device=not rollout.workers,
+            run_folder=self.folder.path,
+            timeout=self.trainer.timeout_seconds,
+        )
 
     def _take(self, step: Step, is_first: bool) -> None:
         trainer = self.trainer
@@ -119,7 +138,7 @@ class _Attempt:
             if self.setup.held_out and (is_last or step.number % trainer.eval_every == 0):
                 step.evaluate("eval_reward")
         finally:
-            self.report.add(step.metrics())
+            self.report.add(step.metrics(), step.groups)
         self._watch(step)
 
         is_due = trainer.save_every > 0 and step.number % trainer.save_every == 0

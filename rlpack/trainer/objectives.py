@@ -9,13 +9,14 @@ from rlpack.data.fingerprint import BUILT_IN, fingerprint, users_files
 from rlpack.data.user_code import load_named
 from rlpack.errors import SettingError
 from rlpack.ops.objective import Objective
-from rlpack.rl.losses import PolicyLoss
+from rlpack.rl.losses import CispoLoss, GspoLoss, PolicyLoss
 from rlpack.trainer.schema import AlgorithmSettings
 
 log = logging.getLogger("rlpack")
 
 FIELDS = ("weights", "advantages", "old_log_probs", "reference_log_probs", "rollout_log_probs")
 CRITIC_FIELDS = ("old_values", "returns")
+OTHER_LOSSES: dict[str, type[PolicyLoss]] = {"gspo": GspoLoss, "cispo": CispoLoss}
 FILE_MODULE_NAME = "rlpack_objective"
 
 
@@ -26,8 +27,9 @@ def load_objective(algorithm: AlgorithmSettings) -> tuple[Objective, str]:
         SettingError: `algorithm.objective` names no objective, or one whose fields a run lacks.
     """
     if algorithm.objective is None:
-        built_in = PolicyLoss(
+        built_in = OTHER_LOSSES.get(algorithm.name, PolicyLoss)(
             clip=algorithm.clip,
+            clip_high=algorithm.clip_high,
             kl_coef=algorithm.kl_coef,
             entropy_coef=algorithm.entropy_coef,
             importance_sampling=bool(algorithm.importance_sampling),
@@ -51,7 +53,7 @@ def load_objective(algorithm: AlgorithmSettings) -> tuple[Objective, str]:
     if algorithm.importance_sampling and "rollout_log_probs" not in objective.fields:
         log.warning(
             f"{setting} does not ask for rollout_log_probs, so nothing corrects for the "
-            "difference in precision between the rollout and the actor"
+            "gap between the rollout and the actor"
         )
     return objective, fingerprint(objective.evaluate, module)
 

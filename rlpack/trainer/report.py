@@ -1,43 +1,60 @@
-"""What a run shows: a progress bar, metrics.jsonl, TensorBoard logs and a plot."""
+"""What a run shows: a progress bar, metrics.jsonl, saved rollouts, logs and a plot."""
 
+import dataclasses
 import gc
 import json
 import logging
 import os
+import textwrap
 from pathlib import Path
 from typing import Any
 
+import xxhash
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 from rlpack.integrity import write_whole
-from rlpack.trainer.folder import METRICS
+from rlpack.trainer import saved_rollouts
+from rlpack.trainer.collecting import Group
+from rlpack.trainer.folder import METRICS, RunFolder
+from rlpack.trainer.progress import TIME_PREFIX, Line, plot
+from rlpack.trainer.schema import Config
 
 log = logging.getLogger("rlpack")
 
-TIME_PREFIX = "time_"
-Line = dict[str, Any]
+MIB = 2**20
+MOST_TEXT = 2**15  # characters of a step's episodes in TensorBoard
+CODE_BLOCK = "    "  # TensorBoard reads text as Markdown, in which this indent means "as it is"
 
 
 class Report:
     """Opening it forgets the steps after `done`, which are about to run again."""
 
-    def __init__(self, folder: Path, done: int, steps: int) -> None:
+    def __init__(self, folder: Path, done: int, config: Config) -> None:
         self.folder = folder
+        self._rollout_bytes = int(config.trainer.rollouts_mib * MIB)
+        saved_rollouts.forget_after(folder, done)
+        self._wandb = _wandb_run(folder, config) if config.trainer.wandb_project else None
         self.file = folder / METRICS
         kept = [json.dumps(line) + "\n" for line in self._read() if line["step"] <= done]
         write_whole(self.file, "".join(kept))
         self.board = SummaryWriter(str(folder / "tensorboard"), purge_step=done + 1)
-        self.bar = tqdm(initial=done, total=steps, unit="step", dynamic_ncols=True)
+        self.bar = tqdm(initial=done, total=config.trainer.steps, unit="step", dynamic_ncols=True)
 
-    def add(self, metrics: Line) -> None:
-        """Record a finished step."""
+    def add(self, metrics: Line, groups: list[Group]) -> None:
+        """Record a finished step, and the episodes that it played."""
+        step = metrics["step"]
         with self.file.open("a") as file:
             print(json.dumps(metrics), file=file, flush=True)
             os.fsync(file.fileno())
         for name, value in metrics.items():
             if name != "step" and value is not None:
-                self.board.add_scalar(name.replace(TIME_PREFIX, "time/"), value, metrics["step"])
+                self.board.add_scalar(name.replace(TIME_PREFIX, "time/"), value, step)
+        if self._wandb is not None:
+            self._wandb.log(metrics)
+        saved_rollouts.save(self.folder, step, groups, self._rollout_bytes)
+        text = saved_rollouts.best_and_worst(list(saved_rollouts.records(0, groups[0])))
+        self.board.add_text("episodes", textwrap.indent(text[:MOST_TEXT], CODE_BLOCK), step)
         self.bar.set_postfix(reward=f"{metrics['reward_mean']:.3f}", refresh=False)
         self.bar.update()
 
@@ -49,6 +66,8 @@ class Report:
     def close(self) -> None:
         self.bar.close()
         self.board.close()
+        if self._wandb is not None:
+            self._wandb.finish()
 
     def _read(self) -> list[Line]:
         texts = self.file.read_bytes().splitlines() if self.file.exists() else []
@@ -61,42 +80,20 @@ class Report:
         return lines
 
 
-def plot(lines: list[Line], path: Path) -> None:
-    """Draw the reward, and the time in each phase."""
-    from matplotlib.figure import Figure
+def _wandb_run(folder: Path, config: Config) -> Any:
+    """One for the folder, which a resumed run continues. It gets settings and numbers only."""
+    import wandb
 
-    figure = Figure(figsize=(10, 3.4), layout="constrained")
-    reward_axes, time_axes = figure.subplots(1, 2)
-    _plot_rewards(reward_axes, lines)
-    _plot_times(time_axes, lines)
-    for axes in (reward_axes, time_axes):
-        axes.set_xlabel("step")
-        axes.xaxis.get_major_locator().set_params(integer=True)
-    figure.savefig(path, dpi=110)
-
-
-def _plot_rewards(axes: Any, lines: list[Line]) -> None:
-    steps = [line["step"] for line in lines]
-    rewards = [line["reward_mean"] for line in lines]
-    axes.plot(steps, rewards, ".-", markersize=3, label="training, sampled")
-    held_out = {}
-    for line in lines:
-        if "eval_reward_before" in line:
-            held_out[0] = line["eval_reward_before"]
-        if "eval_reward" in line:
-            held_out[line["step"]] = line["eval_reward"]
-    if held_out:
-        axes.plot(list(held_out), list(held_out.values()), "o-", label="held out, greedy")
-    axes.set_title("Mean reward")
-    axes.legend()
-
-
-def _plot_times(axes: Any, lines: list[Line]) -> None:
-    names = dict.fromkeys(name for line in lines for name in line)
-    phases = [name for name in names if name.startswith(TIME_PREFIX)]
-    steps = [line["step"] for line in lines]
-    seconds = [[line.get(phase, 0) for line in lines] for phase in phases]
-    labels = [phase.removeprefix(TIME_PREFIX) for phase in phases]
-    axes.stackplot(steps, seconds, labels=labels, step="mid")
-    axes.set_title("Seconds in each phase")
-    axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
+    began = RunFolder(folder).read_record()["identity"]["began"]
+    run = wandb.init(
+        project=config.trainer.wandb_project,
+        name=folder.name,
+        id=xxhash.xxh3_64_hexdigest(f"{folder.name} {began}".encode()),
+        resume="allow",
+        dir=str(folder),
+        config=dataclasses.asdict(config),
+        settings=wandb.Settings(console="off"),  # an error's message quotes prompts and responses
+    )
+    # Its own step cannot go back, as a run does to its last checkpoint.
+    run.define_metric("*", step_metric="step")
+    return run

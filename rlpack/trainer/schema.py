@@ -7,6 +7,9 @@ from rlpack.packing.recipes import RECIPES
 from rlpack.rollout.names import ENGINES
 
 TINY = "tiny"
+TINY_HYBRID = "tiny_hybrid"
+TINY_AGENT = "tiny_agent"
+TINY_MODELS = (TINY, TINY_HYBRID, TINY_AGENT)
 MOST_RANKS = 4096  # on one axis; more is a typing mistake
 
 
@@ -31,7 +34,7 @@ class ChunkSettings:
 @dataclass(kw_only=True)
 class ModelSettings:
     name: str = TINY
-    """A Hugging Face name or folder. `tiny` is a built-in random model."""
+    """A Hugging Face name or folder. `tiny`, `tiny_hybrid` and `tiny_agent` are built in."""
     dtype: str = one_of("auto", "float32", "bfloat16")
     """auto: bfloat16 on a GPU, float32 on a CPU."""
     fp8: str | None = one_of(None, *RECIPES)
@@ -60,12 +63,28 @@ class DataSettings:
     """Likewise. Dots reach into nested fields."""
     max_prompt_tokens: int = at_least(1, 1024)
     """Longer prompts are counted, reported and left out."""
+    system_prompt: str | None = None
+    """For the rows that have none of their own."""
+    tools: str | None = None
+    """A JSON or JSONL file of tool schemas, for the rows that have none of their own."""
+    template_args: dict[str, Any] = field(default_factory=dict)
+    """Variables for the chat template, as in `data.template_args.enable_thinking=false`."""
 
 
 @dataclass(kw_only=True)
 class RewardSettings:
     function: str | None = None
-    """gsm8k, exact, `file.py:name` or `module:name`. With a data file the default is gsm8k."""
+    """gsm8k, math, exact, `file.py:name` or `module:name`. For a data file, gsm8k by default."""
+    functions: list[str] = field(default_factory=list)
+    """Several in its place. Each is logged by name."""
+    weights: list[float] = field(default_factory=list)
+    """One for each function. Unset: all 1."""
+    concurrency: int = at_least(1, 64, at_most=4096)
+    """Calls at a time, of a function or of the environments."""
+    timeout_seconds: float | None = at_least(0.001, None)
+    """For one such call. Unset: `trainer.timeout_seconds`."""
+    retries: int = at_least(0, 2, at_most=16)
+    """After a function has raised or is late. An environment's call is never repeated."""
 
 
 @dataclass(kw_only=True)
@@ -77,31 +96,59 @@ class RolloutSettings:
     group: int = at_least(1, 4)
     """Responses to each prompt."""
     max_new_tokens: int = at_least(1, 256)
-    """The longest response."""
+    """The longest response, or turn."""
     temperature: float = at_least(0.01, 1.0)
     """For sampling, and for the actor's log-probs."""
+    top_k: int | None = at_least(1, None)
+    """Draw only from this many of the likeliest tokens."""
+    top_p: float = at_least(0.001, 1.0, at_most=1)
+    """Draw only from the likeliest tokens that have this much probability."""
+    stop: list[str] = field(default_factory=list)
+    """Strings that end a response, and stay in it."""
+    environment: str | None = None
+    """A class for episodes of several turns, as `file.py:name` or `module:name`."""
+    max_turns: int = at_least(1, 16)
+    """Of the model, in an episode."""
+    max_episode_tokens: int | None = at_least(1, None)
+    """An episode takes no turn that could pass this. Unset: the model's longest."""
     batch_size: int = at_least(1, 256)
     """Sequences that a worker generates at a time."""
     quantization: str | None = one_of(None, "fp8_block", "mxfp8", "mxfp4", "nvfp4")
     """Sample from weights in this format."""
     workers: int = at_least(0, 0)
     """Workers of its own. 0: on the actor's."""
+    servers: list[str] = field(default_factory=list)
+    """SGLang: URLs to join, whose key is in RLPACK_SGLANG_KEY. Unset: each worker starts one."""
+    server_python: str | None = None
+    """SGLang: the Python that has it. Unset: the worker's own."""
+    server_args: list[str] = field(default_factory=list)
+    """SGLang: more arguments for `launch_server`."""
 
 
 @dataclass(kw_only=True)
 class AlgorithmSettings:
-    name: str = one_of("ppo", "grpo")
-    """Set it with `algorithm=ppo` or `algorithm=grpo`."""
+    name: str = one_of("ppo", "grpo", "dapo", "gspo", "dr_grpo", "cispo")
+    """Set it with `algorithm=NAME`, which brings that algorithm's defaults."""
     objective: str | None = None
-    """Your own, as `file.py:name` or `module:name`. Unset: PPO's clipped objective."""
+    """Your own, as `file.py:name` or `module:name`. Unset: the algorithm's."""
     epochs: int = at_least(1, 1)
     """Passes over a step's rollouts."""
     mini_batches: int = at_least(1, 1)
     """Optimizer steps in a pass."""
-    aggregation: str = one_of("token_mean", "sequence_mean")
-    """Always over the whole mini-batch."""
+    aggregation: str = one_of("token_mean", "sequence_mean", "constant")
+    """Always over the whole mini-batch. constant: over episodes times `max_new_tokens`."""
     clip: float = at_least(0, 0.2)
-    """Of the probability ratio."""
+    """How far the probability ratio may fall below 1."""
+    clip_high: float | None = at_least(0, None)
+    """How far it may rise above 1. Unset: as far as `clip`."""
+    normalize_advantages: bool = True
+    """Without a critic: divide by the deviation of a group's rewards."""
+    resample_rounds: int = at_least(0, 0)
+    """Leave out groups whose rewards are all equal, and sample up to this many more batches."""
+    overlong_share: float = at_least(0, 0.0, at_most=1)
+    """A penalty grows over this last share of `max_new_tokens`."""
+    overlong_penalty: float = at_least(0, 1.0)
+    """What it grows to."""
     kl_coef: float = at_least(0, 0.0)
     """A KL penalty towards the starting model; 0.001 for PPO. At 0 no reference is loaded."""
     entropy_coef: float = at_least(0, 0.0)
@@ -109,7 +156,7 @@ class AlgorithmSettings:
     router_coef: float = at_least(0, 0.0)
     """The load-balancing loss of a mixture of experts."""
     importance_sampling: bool | None = None
-    """Correct for the gap between rollout and actor. Unset: if they differ in precision."""
+    """Correct for the gap between rollout and actor. Unset: under FP8, top-k or top-p."""
     importance_cap: float = at_least(1, 2.0)
     """Where the correction is truncated."""
     skip: bool = True
@@ -186,6 +233,10 @@ class TrainerSettings:
     """After a dead or stuck worker, from one checkpoint."""
     accept_changes: bool = False
     """Resume although the model, the data, the reward or the objective has changed."""
+    rollouts_mib: float = at_least(0, 256)
+    """The room for saved rollouts, of which the oldest go first. 0: none are saved."""
+    wandb_project: str | None = None
+    """Also send the metrics to this Weights & Biases project."""
 
 
 @dataclass(kw_only=True)

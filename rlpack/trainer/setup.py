@@ -1,25 +1,36 @@
 """All that a run needs before a worker starts, so that a mistake is refused while that is cheap."""
 
+import inspect
 import json
 import logging
+import os
+import shutil
+from dataclasses import replace
 from datetime import datetime
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from rlpack.data.fingerprint import BUILT_IN, fingerprint
 from rlpack.data.prompts import Example, Prompts, read_examples, split_holdout
-from rlpack.data.rewards import Reward
+from rlpack.data.tables import read_rows
+from rlpack.data.user_code import load_named
 from rlpack.errors import SettingError
 from rlpack.models import hub
 from rlpack.models.family import experts_of
 from rlpack.packing.prefix import PrefixTree
 from rlpack.packing.schedule import schedule
+from rlpack.rollout.environment import Environment
+from rlpack.rollout.names import KEY_VARIABLE
+from rlpack.rollout.playing import Player
 from rlpack.trainer import tiny
 from rlpack.trainer.config import rank_count
 from rlpack.trainer.objectives import load_objective
 from rlpack.trainer.options import model_options
-from rlpack.trainer.schema import TINY, Config
+from rlpack.trainer.rewarding import Rewards, call_limits
+from rlpack.trainer.schema import TINY_MODELS, Config
 
 log = logging.getLogger("rlpack")
 
@@ -41,11 +52,13 @@ class Setup:
         self.options.parallel.check_world(rank_count(config))
         self.objective, self.objective_fingerprint = load_objective(config.algorithm)
 
-        default_reward = "gsm8k" if config.data.path else tiny.reward
-        timeout = config.trainer.timeout_seconds
-        self.reward = Reward(config.reward.function or default_reward, timeout)
-        self.training_examples, self._held_out_examples = _examples(config)
-        self.reward.check(self.training_examples + self._held_out_examples)
+        _check_packages(config)
+        self._environment, self.environment_fingerprint = _load_environment(config)
+        self.rewards = Rewards(config)
+        training, held_out = _examples(config)
+        self.training_examples = self._with_defaults(training)
+        self._held_out_examples = self._with_defaults(held_out)
+        self.rewards.check(training + held_out)
 
         self._open_model(scratch)
         self.now = datetime.now()
@@ -59,14 +72,44 @@ class Setup:
         if "strftime_now" in str(self.tokenizer.chat_template):
             self._tokenize()
 
+    @property
+    def player(self) -> Player:
+        """What plays the run's episodes."""
+        rollout = self.config.rollout
+        longest = self.model_config.get_text_config().max_position_embeddings
+        return Player(
+            template=self.prompts.template,
+            environment=self._environment,
+            limits=call_limits(self.config),
+            max_turns=rollout.max_turns,
+            max_tokens=rollout.max_episode_tokens or longest,
+        )
+
+    def _with_defaults(self, examples: list[Example]) -> list[Example]:
+        """Give the run's system prompt and tools to the rows that have none."""
+        data = self.config.data
+        tools = [dict(tool) for tool in self._environment.tools] if self._environment else []
+        if data.tools:
+            tools += [row.values for row in read_rows(data.tools)]
+        if not (tools or data.system_prompt):
+            return examples
+        return [
+            replace(
+                example,
+                system=example.system or data.system_prompt,
+                tools=example.tools or tools or None,
+            )
+            for example in examples
+        ]
+
     def _open_model(self, scratch: Path) -> None:
         from transformers import AutoTokenizer
         from transformers.utils.logging import disable_progress_bar
 
         config = self.config
         disable_progress_bar()
-        if config.model.name == TINY:
-            self.folder = tiny.save_model(scratch, config.seed)
+        if config.model.name in TINY_MODELS:
+            self.folder = tiny.save_model(config.model.name, scratch, config.seed)
         else:
             self.folder = hub.model_folder(config.model.name)
         # The workers of someone else's cluster may have devices that this machine lacks.
@@ -78,12 +121,15 @@ class Setup:
                 f"but {self.model_config.model_type} is dense"
             )
         self.tokenizer = AutoTokenizer.from_pretrained(self.folder)
+        if self._environment is not None and not self.tokenizer.chat_template:
+            raise SettingError("rollout.environment needs a model that has a chat template")
         self.stop = _stop_tokens(self.folder, self.model_config, self.tokenizer)
 
     def _tokenize(self) -> None:
-        limit = self.config.data.max_prompt_tokens
-        self.prompts = Prompts(self.training_examples, self.tokenizer, limit, self.now)
-        self.held_out = Prompts(self._held_out_examples, self.tokenizer, limit, self.now).items
+        data = self.config.data
+        how = (self.tokenizer, data.max_prompt_tokens, self.now, data.template_args)
+        self.prompts = Prompts(self.training_examples, *how)
+        self.held_out = Prompts(self._held_out_examples, *how).items
 
     def _check_budget(self) -> None:
         budget = self.config.packing.max_tokens
@@ -98,11 +144,47 @@ class Setup:
             raise SettingError(f"packing.max_tokens is too small: {error}") from None
 
 
+def _check_packages(config: Config) -> None:
+    rollout = config.rollout
+    if config.trainer.wandb_project and not find_spec("wandb"):
+        raise SettingError("trainer.wandb_project needs the wandb package")
+    if rollout.servers and not os.environ.get(KEY_VARIABLE):
+        raise SettingError(
+            f"rollout.servers needs their --api-key in {KEY_VARIABLE}: "
+            "without one, anyone who reaches a server can replace its weights"
+        )
+    starts_servers_here = rollout.engine == "sglang" and not (rollout.servers or config.ray.address)
+    if not starts_servers_here:
+        return
+    if rollout.server_python and not shutil.which(rollout.server_python):
+        raise SettingError(f"rollout.server_python={rollout.server_python} is no program")
+    if not rollout.server_python and not find_spec("sglang"):
+        raise SettingError("rollout.engine=sglang needs SGLang here, or rollout.server_python")
+
+
+def _load_environment(config: Config) -> tuple[type[Environment] | None, str]:
+    """The class, and a digest of its code."""
+    name = config.rollout.environment
+    if name is None:
+        return None, BUILT_IN
+    setting = f"rollout.environment={name}"
+    module, kind = load_named(setting, name, "rlpack_environment")
+    if not (isinstance(kind, type) and issubclass(kind, Environment)):
+        raise SettingError(f"{setting} is no subclass of rlpack.Environment")
+    if inspect.isabstract(kind):
+        raise SettingError(f"{setting} needs the methods reply and reward")
+    return kind, fingerprint(kind, module)
+
+
 def _examples(config: Config) -> tuple[list[Example], list[Example]]:
     """Those to train on, and those to evaluate on."""
     data = config.data
     columns = (data.prompt_column, data.answer_column)
-    examples = read_examples(data.path, *columns) if data.path else tiny.examples(config.seed)
+    examples = (
+        read_examples(data.path, *columns)
+        if data.path
+        else tiny.examples(config.model.name, config.seed)
+    )
     if not data.eval_path:
         return split_holdout(examples, data.holdout)
 

@@ -1,11 +1,10 @@
-"""One step of PPO or GRPO: sample, reward, estimate advantages, update."""
+"""One step of a run: sample, reward, estimate advantages, update."""
 
 import contextlib
-import dataclasses
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from statistics import fmean
 from typing import Any
 
@@ -13,15 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlpack.data.prompts import Example, decode_response
 from rlpack.errors import SettingError
 from rlpack.ops.loss_checks import OTHER_FORM, is_per_token
 from rlpack.ops.objective import Objective
 from rlpack.packing.arrays import Ints
 from rlpack.rl.advantages import gae, group_advantages, whiten
 from rlpack.rl.episodes import Episodes
-from rlpack.rl.losses import OnPolicy, ValueLoss, kl_estimate, token_weights
-from rlpack.rollout.engine import Job, Sample, Sampling
+from rlpack.rl.losses import OnPolicy, ValueLoss, kl_estimate, overlong_penalty, token_weights
+from rlpack.trainer.collecting import Collector, Group, as_episodes
 from rlpack.trainer.setup import Setup
 from rlpack.trainer.workers import Outcome, Workers
 
@@ -41,13 +39,10 @@ class Step:
         self.has_signal = False
         """Whether any of its rewards differed from another that it is compared with."""
 
-        rollout = self.config.rollout
-        self._sampling = Sampling(
-            group=rollout.group,
-            max_new_tokens=rollout.max_new_tokens,
-            stop=setup.stop,
-            temperature=rollout.temperature,
-        )
+        self.groups: list[Group] = []
+        """All that it played."""
+
+        self._collector = Collector(setup, workers, self._timed)
         self._seconds: dict[str, float] = defaultdict(float)
         self._values: dict[str, list[float]] = defaultdict(list)
 
@@ -67,62 +62,71 @@ class Step:
     def evaluate(self, name: str) -> None:
         """Note the mean reward of the likeliest response to each held-out prompt."""
         with self._timed("eval"):
-            greedy = dataclasses.replace(self._sampling, group=1, temperature=0)
-            jobs = [Job(prompt, seed=()) for _, prompt in self.setup.held_out]
-            samples = self.workers.generate(jobs, greedy)
-            examples = [example for example, _ in self.setup.held_out]
-            self._note(**{name: self._rewards(examples, samples).mean()})
+            untimed = Collector(self.setup, self.workers, contextlib.nullcontext)
+            self._note(**{name: fmean(group.rewards[0] for group in untimed.held_out())})
 
     def train(self) -> None:
         """Sample episodes, and update the weights on them."""
         self.workers.received_bytes.clear()
-        episodes = self._sample()
+        episodes, rewards = self._sample()
         with self._timed("score"):
-            episodes = self._with_advantages(episodes)
+            episodes = self._with_advantages(episodes, rewards)
             episodes, objective = self._with_log_probs(episodes)
 
         algorithm = self.config.algorithm
         generator = np.random.default_rng([self.config.seed, self.number])
+        count = int(episodes.groups[-1]) + 1
         for _ in range(algorithm.epochs):
-            shuffled_groups = generator.permutation(self.config.rollout.prompts)
+            shuffled_groups = generator.permutation(count)
             # A group stays in one mini-batch, so that its prompt is shared.
-            for groups in np.array_split(shuffled_groups, algorithm.mini_batches):
+            for groups in np.array_split(shuffled_groups, min(algorithm.mini_batches, count)):
                 members = [np.flatnonzero(episodes.groups == group) for group in groups]
                 self._update(episodes.select(np.concatenate(members)), objective)
         self._note(batch_bytes=max(self.workers.received_bytes.values()))
 
-    def _sample(self) -> Episodes:
-        count = self.config.rollout.prompts
-        dealt = self.setup.prompts.deal(self.config.seed, (self.number - 1) * count, count)
-        jobs = []
-        for index, (_, prompt) in enumerate(dealt):
-            jobs.append(Job(prompt, seed=(self.config.seed, self.number, index)))
+    def _sample(self) -> tuple[Episodes, Tensor]:
+        """The samples to train on, and each episode's reward."""
+        self.groups, chosen = self._collector.sample(self.number)
         with self._timed("rollout"):
-            samples = self.workers.generate(jobs, self._sampling)
+            self.workers.rest()
+        self._note_episodes()
 
-        groups = np.arange(count).repeat(self._sampling.group)
-        with self._timed("reward"):
-            rewards = self._rewards([dealt[group][0] for group in groups], samples)
-        responses = [sample.tokens for sample in samples]
-        self._note(reward_mean=rewards.mean(), response_length=fmean(map(len, responses)))
-
-        prompts = [jobs[group].prompt for group in groups]
-        episodes = Episodes.of_responses(prompts, responses, groups, rewards)
-        log_probs = torch.from_numpy(np.concatenate([sample.log_probs for sample in samples]))
-        return episodes.with_fields(rollout_log_probs=episodes.scatter(log_probs))
-
-    def _rewards(self, examples: Sequence[Example], samples: Sequence[Sample]) -> Tensor:
-        rewards = []
-        for example, sample in zip(examples, samples, strict=True):
-            response = decode_response(self.setup.tokenizer, sample.tokens, self.setup.stop)
-            rewards.append(self.setup.reward(example, response))
-        return torch.tensor(rewards)
-
-    def _with_advantages(self, episodes: Episodes) -> Episodes:
+        rewards = torch.tensor([reward for group in chosen for reward in group.rewards])
         algorithm = self.config.algorithm
-        rewards = episodes.rewards
-        if algorithm.name == "grpo":
-            advantages = group_advantages(rewards.view(-1, self._sampling.group))
+        if algorithm.overlong_share:
+            chats = [chat for group in chosen for chat in group.chats]
+            lengths = [max(len(response.tokens) for response in chat.responses) for chat in chats]
+            longest = self.config.rollout.max_new_tokens
+            buffer = int(algorithm.overlong_share * longest)
+            penalty = overlong_penalty(torch.tensor(lengths), longest, buffer)
+            penalty *= algorithm.overlong_penalty
+            self._note(overlong_penalty=penalty.mean())
+            rewards += penalty
+        return as_episodes(chosen), rewards
+
+    def _note_episodes(self) -> None:
+        """Over all that were played, since those that are left out would flatter the model."""
+        chats = [chat for group in self.groups for chat in group.chats]
+        lengths = [sum(len(response.tokens) for response in chat.responses) for chat in chats]
+        rewards = torch.tensor([reward for group in self.groups for reward in group.rewards])
+        self._note(
+            reward_mean=rewards.mean(),
+            response_length=fmean(lengths),
+            truncated_share=fmean(chat.is_cut_short for chat in chats),
+        )
+        if self.config.rollout.environment is not None:
+            self._note(turns=fmean(len(chat.responses) for chat in chats))
+        if self.config.algorithm.resample_rounds:
+            self._note(groups_sampled=len(self.groups))
+        if len(chats[0].rewards) > 1:
+            for name in chats[0].rewards:
+                self._note(**{f"reward/{name}": fmean(chat.rewards[name] for chat in chats)})
+
+    def _with_advantages(self, episodes: Episodes, rewards: Tensor) -> Episodes:
+        algorithm = self.config.algorithm
+        if algorithm.name != "ppo":
+            by_group = rewards.view(-1, self.config.rollout.group)
+            advantages = group_advantages(by_group, algorithm.normalize_advantages)
             self.has_signal = bool(advantages.any())
             return episodes.with_fields(advantages=episodes.unpadded(advantages.view(-1, 1)))
 
@@ -157,18 +161,20 @@ class Step:
         return episodes, objective
 
     def _needed(self, episodes: Episodes) -> Ints:
-        """The episodes that can change the actor's update."""
+        """The samples that can change the actor's update."""
         algorithm = self.config.algorithm
         all_count = self.setup.objective.needs_every_sample or algorithm.router_coef
         if all_count or not algorithm.skip:
             return np.arange(len(episodes))
-        return np.flatnonzero(episodes.padded("advantages").any(1))
+        return episodes.samples_where(episodes.padded("advantages").any(1))
 
     def _update(self, episodes: Episodes, objective: Objective) -> None:
         """Both gradients come before either step, so a failure in one leaves the weights alone."""
         algorithm = self.config.algorithm
         # Before any episode is skipped, since those count in the mean too.
-        weights = token_weights(episodes.mask, algorithm.aggregation)
+        weights = token_weights(
+            episodes.mask, algorithm.aggregation, self.config.rollout.max_new_tokens
+        )
         episodes = episodes.with_fields(weights=episodes.unpadded(weights))
         if algorithm.name == "ppo":
             with self._timed("critic"):
@@ -198,6 +204,7 @@ class Step:
         self._note(
             entropy=entropy[trained].mean(),
             rollout_gap=gap[trained].abs().mean(),
+            rollout_kl=kl_estimate(episodes.fields["rollout_log_probs"], log_probs)[trained].mean(),
             shared_share=1 - outcome.plan.stored / len(episodes.tokens),
         )
         if "reference_log_probs" in episodes.fields:

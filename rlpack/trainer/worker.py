@@ -27,8 +27,17 @@ from rlpack.packing.pieces import Step
 from rlpack.packing.request import Request
 from rlpack.packing.schedule import Packing
 from rlpack.rl.episodes import Episodes
-from rlpack.rollout.engine import Engine, Job, Sample, Sampling, engine_class
-from rlpack.rollout.transport import SENDER, WeightChannel, Weights
+from rlpack.rollout.engine import (
+    Engine,
+    EngineSpec,
+    Job,
+    Sample,
+    Sampling,
+    ServerOptions,
+    Weights,
+    engine_class,
+)
+from rlpack.rollout.transport import SENDER, WeightChannel
 from rlpack.trainer.options import model_options
 from rlpack.trainer.schema import Config
 
@@ -52,6 +61,7 @@ class Assignment:
     weights: Path
     """The starting model, where the driver found it."""
     needs_reference: bool
+    server: ServerOptions
 
 
 class Share(NamedTuple):
@@ -92,8 +102,15 @@ class RolloutWorker:
         """Made at its first use: a rank of the actor has none if others generate."""
         if self._engine is None:
             rollout = self.config.rollout
-            kind = engine_class(rollout.engine)
-            self._engine = kind(self.model_config, self.options.dtype, rollout.batch_size)
+            spec = EngineSpec(
+                config=self.model_config,
+                dtype=self.options.dtype,
+                batch_size=rollout.batch_size,
+                description=self.assignment.description,
+                quantization=rollout.quantization,
+                server=self.assignment.server,
+            )
+            self._engine = engine_class(rollout.engine)(spec)
         return self._engine
 
     def join_channel(self, meeting: Meeting, member: int) -> None:
@@ -106,15 +123,23 @@ class RolloutWorker:
         return self._take(self.channel.receive())
 
     def generate(self, jobs: Sequence[Job], sampling: Sampling) -> list[Sample]:
-        """`sampling.group` samples for each job."""
+        """A sample for each job."""
         return self.engine.generate(jobs, sampling)
 
+    def rest(self) -> None:
+        """Have the engine give up what memory it can, until the next weights come."""
+        self.engine.rest()
+
     def _take(self, buckets: Iterable[Weights]) -> int:
-        size = 0
-        for bucket in buckets:
-            self.engine.receive(bucket)
-            size += sum(weight.nbytes for weight in bucket.values())
-        return size
+        sizes: list[int] = []
+
+        def counted() -> Iterator[Weights]:
+            for bucket in buckets:
+                sizes.extend(weight.nbytes for weight in bucket.values())
+                yield bucket
+
+        self.engine.load(counted())
+        return sum(sizes)
 
 
 class TrainWorker(RolloutWorker):
@@ -172,8 +197,8 @@ class TrainWorker(RolloutWorker):
         return self._take(self._buckets())
 
     def send_weights(self) -> int:
-        """Gather the actor's weights, and from the first rank send them to the rollout workers."""
-        if dist.get_rank() == SENDER:
+        """Gather the actor's weights, and from the first rank send them to any rollout workers."""
+        if dist.get_rank() == SENDER and self.config.rollout.workers:
             self.channel.send(self._buckets())
         else:
             for _ in self._buckets():  # gathering takes every rank
@@ -217,7 +242,11 @@ class TrainWorker(RolloutWorker):
         return hub.StoredWeights(folder, hub.read_config(folder))
 
     def _buckets(self) -> Iterator[Weights]:
-        return self.actor.export(self.config.rollout.quantization)
+        rollout = self.config.rollout
+        yield from self.actor.export(rollout.quantization)
+        if rollout.engine == "sglang":  # it builds the whole multimodal model
+            for name, weight in self.actor.constants.encoder.items():
+                yield {name: weight.to(parallel.current_device())}
 
     @torch.no_grad()
     def _run(

@@ -3,12 +3,10 @@
 The planner deals a mini-batch here, on the driver. A worker gets its share and nothing else.
 """
 
-import math
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 
 import torch
@@ -20,7 +18,7 @@ from rlpack.ops.scoring import Scores
 from rlpack.packing.batch import Batch
 from rlpack.packing.planner import Plan
 from rlpack.rl.episodes import Episodes
-from rlpack.rollout.engine import Job, Sample, Sampling
+from rlpack.rollout.engine import Job, Sample, Sampling, by_group
 from rlpack.rollout.transport import SENDER
 from rlpack.trainer.cluster import is_local
 from rlpack.trainer.config import rank_count
@@ -63,6 +61,10 @@ class Workers:
         self._hosts = Hosts(bundles, config.ray.address, config.ray.gpus, timeout)
         self._ranks: list[Remote[TrainWorker]] = self._hosts.remotes[:ranks]
         self._rollout_workers: list[Remote[RolloutWorker]] = self._hosts.remotes[ranks:]
+        # One rank can speak to all the servers that the run joins.
+        with_engines = self._hosts.remotes[:1] if config.rollout.servers else self._hosts.remotes
+        self._generators = self._rollout_workers or with_engines
+        self.generator_count = len(config.rollout.servers) or len(self._generators)
 
     def start(self, resume: Path | None) -> None:
         """Build the workers, from the starting model or from a verified checkpoint."""
@@ -96,24 +98,30 @@ class Workers:
 
     def sync(self) -> int:
         """Give the rollout the actor's weights. Returns the bytes that each copy receives."""
-        if not self._rollout_workers:
-            calls = [remote.call(TrainWorker.copy_weights) for remote in self._ranks]
-        else:
-            calls = [remote.call(TrainWorker.send_weights) for remote in self._ranks]
-            calls += [
-                remote.call(RolloutWorker.receive_weights) for remote in self._rollout_workers
-            ]
+        calls = [remote.call(RolloutWorker.receive_weights) for remote in self._rollout_workers]
+        for remote in self._ranks:
+            has_engine = any(remote is generator for generator in self._generators)
+            calls.append(
+                remote.call(TrainWorker.copy_weights if has_engine else TrainWorker.send_weights)
+            )
         return max(self._hosts.wait(calls, "the weight sync"))
 
     def generate(self, jobs: Sequence[Job], sampling: Sampling) -> list[Sample]:
-        """`sampling.group` samples for each job, in order."""
-        generators = self._rollout_workers or self._hosts.remotes
-        jobs_each = math.ceil(len(jobs) / len(generators))
-        calls = []
-        for index, remote in enumerate(generators):
-            own_jobs = jobs[index * jobs_each : (index + 1) * jobs_each]
-            calls.append(remote.call(RolloutWorker.generate, own_jobs, sampling))
-        return list(chain.from_iterable(self._hosts.wait(calls, "the rollout")))
+        """A sample for each job, in order."""
+
+        def ask_all(shares: list[list[Job]]) -> list[list[Sample]]:
+            pairs = zip(self._generators, shares, strict=True)
+            calls = [
+                remote.call(RolloutWorker.generate, share, sampling) for remote, share in pairs
+            ]
+            return self._hosts.wait(calls, "the rollout")
+
+        return by_group(jobs, len(self._generators), ask_all)
+
+    def rest(self) -> None:
+        """Have the engines give up what memory they can, until the next `sync`."""
+        calls = [remote.call(RolloutWorker.rest) for remote in self._generators]
+        self._hosts.wait(calls, "the rollout")
 
     def actor_log_probs(self, episodes: Episodes) -> Tensor:
         """[N], under the policy."""
