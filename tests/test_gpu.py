@@ -116,6 +116,8 @@ def error(folder, share=True, **options):
         ("qwen3", dict(layout="bshd"), 0.03),
         ("qwen3_moe", dict(share=False), 0.1),
         ("qwen3", dict(fp8="blockwise"), 0.2),
+        ("qwen3_5_text", dict(dtype=torch.float32, max_tokens=64), 2e-3),
+        ("deepseek_v3", dict(dtype=torch.float32, max_tokens=64), 1e-4),
         ("qwen3", dict(fp8="blockwise", layout="bshd"), 0.2),
     ],
 )
@@ -175,6 +177,8 @@ def test_no_micro_batch_waits_for_the_device(folders):
         ("qwen3", {}, torch.float32, 1e-4),
         ("qwen3", {}, torch.bfloat16, 0.1),
         ("mistral", {"sliding_window": 20}, torch.bfloat16, 0.1),
+        ("qwen3_5_text", {}, torch.float32, 2e-3),
+        ("gemma2", {"attn_logit_softcapping": None, "sliding_window": 20}, torch.float32, 1e-4),
     ],
 )
 def test_a_transformers_model(folders, family, settings, dtype, tolerance, budget):
@@ -209,9 +213,12 @@ def test_training_goes_on_from_a_checkpoint(folders, tmp_path, kind):
     assert resumed == pytest.approx(unbroken, rel=2e-2)
 
 
-@pytest.mark.parametrize(("format", "tolerance"), [(None, 1e-4), ("fp8_block", 0.5)])
-def test_the_rollout_agrees_with_the_actor(folders, format, tolerance):
-    actor = Actor.from_pretrained(folders(**test_fp8.WIDE))
+@pytest.mark.parametrize(
+    ("family", "format", "tolerance"),
+    [("llama", None, 1e-4), ("llama", "fp8_block", 0.5), ("deepseek_v3", None, 1e-3)],
+)
+def test_the_rollout_agrees_with_the_actor(folders, family, format, tolerance):
+    actor = Actor.from_pretrained(folders(family, **test_fp8.WIDE))
     engine = TransformersEngine(EngineSpec(config=actor.config, dtype=torch.float32, batch_size=64))
     engine.load(actor.export(format))
     prompt = np.arange(3, 12)

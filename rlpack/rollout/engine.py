@@ -23,7 +23,7 @@ class Job(NamedTuple):
     prompt: np.ndarray
     """Its token ids. Neighbouring jobs with equal prompts share their prefill."""
     seed: tuple[int, ...]
-    """Fixes its randomness, so that neither batching nor ranks change that."""
+    """Fixes its randomness, where the engine can, so that neither batching nor ranks change it."""
     group: int = 0
     """Jobs of one group always go to the same engine, which may still hold their prefix."""
     episode: int | None = None

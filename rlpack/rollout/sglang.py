@@ -19,12 +19,14 @@ from rlpack.rollout.engine import EngineSpec, Job, Sample, Sampling, Weights, by
 from rlpack.rollout.sglang_server import OwnServer, Server
 
 FILE_BYTES = 512 * 2**20
-SEEDS = 2**31
 ALL_TOKENS = -1
 
 
 class SglangEngine:
-    """An `Engine` that starts a server on this worker's device, or joins the given ones."""
+    """An `Engine` that starts a server on this worker's device, or joins the given ones.
+
+    It draws its own random numbers: SGLang's seeded sampling needs kernels that a CPU lacks.
+    """
 
     def __init__(self, spec: EngineSpec) -> None:
         options = spec.server
@@ -112,10 +114,9 @@ def _request(jobs: Sequence[Job], sampling: Sampling) -> dict[str, Any]:
         "stop_token_ids": list(sampling.stop),
         "stop": list(sampling.stop_strings),
     }
-    seeds = [int(np.random.default_rng(job.seed).integers(SEEDS)) for job in jobs]
     return {
         "input_ids": [job.prompt.tolist() for job in jobs],
-        "sampling_params": [parameters | {"sampling_seed": seed} for seed in seeds],
+        "sampling_params": parameters,
         "return_logprob": True,
         "return_sampling_mask": sampling.truncates,
     }

@@ -25,7 +25,8 @@ REFUSED_KEY = (401, 403)
 
 # Ray ends a worker with SIGKILL, which leaves it no time to end its server. So a watcher waits for
 # the worker's pipe to close, then removes the scratch folder and ends the server's own session.
-WATCHED = 'exec 3<&0; (read -r _ <&3; rm -rf -- "$0"; kill -s KILL 0) & exec "$@" </dev/null'
+# The outer brackets keep it from being the server's child, all of which a failing server ends.
+WATCHED = 'exec 3<&0; ( (read -r _ <&3; rm -rf -- "$0"; kill -s KILL 0) & ); exec "$@" </dev/null'
 
 ENVIRONMENT = {"SGLANG_HOST_IP": HOST, "GLOO_SOCKET_IFNAME": "lo", "DO_NOT_TRACK": "1"}
 CPU_ENVIRONMENT = {"TORCHDYNAMO_DISABLE": "1"}
@@ -101,7 +102,7 @@ class OwnServer(Server):
         super().__init__(f"http://{HOST}:{port}", key, options.timeout)
         # Other users can read a command line.
         secret_settings = scratch / "server.yaml"
-        secret_settings.write_text(json.dumps({"api-key": key}))
+        secret_settings.write_text(json.dumps({"api-key": key, "admin-api-key": key}))
 
         on_gpu = torch.cuda.is_available()
         command = [options.python or sys.executable, "-m", "sglang.launch_server"]

@@ -150,8 +150,8 @@ def _check_packages(config: Config) -> None:
         raise SettingError("trainer.wandb_project needs the wandb package")
     if rollout.servers and not os.environ.get(KEY_VARIABLE):
         raise SettingError(
-            f"rollout.servers needs their --api-key in {KEY_VARIABLE}: "
-            "without one, anyone who reaches a server can replace its weights"
+            f"rollout.servers needs their --admin-api-key in {KEY_VARIABLE}, "
+            "which SGLang asks for before it takes new weights"
         )
     starts_servers_here = rollout.engine == "sglang" and not (rollout.servers or config.ray.address)
     if not starts_servers_here:

@@ -44,6 +44,33 @@ def row_counts(report):
     return [words[1] for words in lines if words[:1] in (["padded"], ["packed"], ["shared"])]
 
 
+QUESTION = user("a " * 30)
+PAIRS = {
+    "text": {"prompt": "a " * 30, "chosen": "b c d", "rejected": "e f g"},
+    "text with its prompt": {"chosen": "a " * 30 + "b c d", "rejected": "a " * 30 + "e f g"},
+    "replies": {
+        "prompt": [QUESTION],
+        "chosen": [assistant("b c d")],
+        "rejected": [assistant("e f g")],
+    },
+    "whole chats": {
+        "prompt": "a " * 30,
+        "chosen": [QUESTION, assistant("b c d")],
+        "rejected": [QUESTION, assistant("e f g")],
+    },
+}
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "csv", "parquet"])
+@pytest.mark.parametrize("form", PAIRS)
+def test_a_chosen_and_a_rejected_response_share_their_prompt(form, suffix):
+    report = inspect(write(Path(f"a.{suffix}"), [PAIRS[form]]), recipe="none")
+    assert report.startswith("2 samples: ")
+    assert "responses of 3 tokens" in report
+    _, packed, shared = map(int, row_counts(report))
+    assert packed - shared >= 30
+
+
 @pytest.mark.parametrize("suffix", ["jsonl", "csv", "parquet"])
 @pytest.mark.parametrize("form", GROUPS)
 def test_every_form_of_a_group_gives_the_same_counts_and_a_picture(capsys, form, suffix):

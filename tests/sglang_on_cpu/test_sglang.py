@@ -46,6 +46,7 @@ def settings(smol, tmp_path):
         "rollout.max_new_tokens=8",
         "rollout.temperature=0.9",
         "trainer.save_every=1",
+        "trainer.max_restarts=1",
     ]
 
 
