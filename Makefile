@@ -1,13 +1,15 @@
 # Each environment is built on first use, and again when its pins change.
+# .python-version names 3.14, since Ray has no build for 3.15.
 PYTHON ?= python3
-PYTHON_LATEST ?= python3.12
+# verl runs on no newer Python, and SGLang has no build for 3.14. Only pyenv reads the variable.
+PYTHON_FOR_FRAMEWORKS ?= PYENV_VERSION=3.12 python3.12
 JOBS ?= 2
 ARGS ?=
 BIN := .venv/bin
 # Runs a command in a network namespace that has only loopback. Linux only.
 OFFLINE := unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh
 
-.PHONY: setup train test test-slow test-latest test-gpu test-sglang verl-job docs lint peers frameworks bench bench-gpu
+.PHONY: setup train test test-slow test-oldest test-gpu test-sglang verl-job docs lint peers frameworks bench bench-gpu
 
 # $(call environment,FOLDER,PYTHON,PINS)
 define environment
@@ -20,18 +22,16 @@ endef
 .venv/.done: requirements/main.txt pyproject.toml
 	$(call environment,.venv,$(PYTHON),$<)
 .venv-frameworks/.done: requirements/frameworks.txt pyproject.toml
-	$(call environment,.venv-frameworks,$(PYTHON),$<)
+	$(call environment,.venv-frameworks,$(PYTHON_FOR_FRAMEWORKS),$<)
 .peers/previous/.done: requirements/previous.txt | .venv-frameworks/.done
 	.venv-frameworks/bin/python -m pip install --quiet --no-deps --upgrade --target $(@D) -r $<
 	touch $@
-.venv-latest/.done: requirements/latest.txt pyproject.toml
-	$(call environment,.venv-latest,$(PYTHON_LATEST),$<)
 .venv-sglang/.done: requirements/sglang.txt
-	$(PYTHON) -m venv $(@D)
+	$(PYTHON_FOR_FRAMEWORKS) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --no-deps -r $<
 	touch $@
 .peers/.done: requirements/peers.txt requirements/isolated.txt | .venv/.done
-	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .peers -r $<
+	$(BIN)/python -m pip install --quiet --no-deps --ignore-requires-python --upgrade --target .peers -r $<
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .peers/isolated -r requirements/isolated.txt
 	touch $@
 
@@ -50,11 +50,11 @@ test: setup peers frameworks
 test-slow: setup
 	$(BIN)/pytest -m slow $(ARGS)
 
-test-latest: .venv-latest/.done
-	.venv-latest/bin/pytest -n $(JOBS) tests/actor tests/packing $(ARGS)
+test-oldest: frameworks
+	.venv-frameworks/bin/pytest -n $(JOBS) tests/actor $(ARGS)
 
 test-sglang: setup .venv-sglang/.done
-	$(BIN)/python -c "from rlpack.models.hub import model_folder; from tests.conftest import SMOL; model_folder(SMOL)"
+	$(BIN)/python -c "from tests.conftest import SMOL; from rlpack.models.hub import model_folder; model_folder(SMOL)"
 	HF_HUB_OFFLINE=1 $(OFFLINE) $(BIN)/pytest -m sglang tests/sglang_on_cpu $(ARGS)
 
 verl-job: frameworks
@@ -77,5 +77,5 @@ test-gpu:
 	$(PYTHON) -m pytest tests/test_gpu.py $(ARGS)
 
 bench-gpu:
-	test -d .peers/verl || $(PYTHON) -m pip install --quiet --no-deps --target .peers verl==0.10.0 prefix-grouper==0.0.1.post1
+	test -d .peers/verl || $(PYTHON) -m pip install --quiet --no-deps --ignore-requires-python --target .peers verl==0.10.0 prefix-grouper==0.0.1.post1
 	$(PYTHON) -m benchmarks.gpu $(ARGS)

@@ -4,6 +4,10 @@ import pytest
 import torch
 
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+# huggingface_hub 2 hands this to epoll, which overflows past 24 days.
+DAY_SECONDS = 86400
+if int(os.environ.get("HF_HUB_ETAG_TIMEOUT", 0)) > DAY_SECONDS:
+    os.environ["HF_HUB_ETAG_TIMEOUT"] = str(DAY_SECONDS)
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 

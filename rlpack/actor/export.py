@@ -19,6 +19,7 @@ from rlpack.actor.mapping import Shard
 from rlpack.actor.parallel import current_device
 from rlpack.models.layout import Layout
 from rlpack.ops.fp8_blocks import BLOCK, E4M3
+from rlpack.packing.ranks import from_every_rank
 from rlpack.quant import formats
 from rlpack.quant.formats import Quantized
 
@@ -111,8 +112,7 @@ def _catalogue(own: dict[str, Shard], check_finite: bool) -> dict[str, _Entry]:
             shard.layout, shard.shape, shard.fused.dtype, largest[name], fused_largest
         )
 
-    everyone: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(everyone, (mpu.get_tensor_model_parallel_rank(), own_entries))
+    everyone = from_every_rank((mpu.get_tensor_model_parallel_rank(), own_entries))
     entries: dict[str, _Entry] = {}
     for rank, (tp_rank, rank_entries) in enumerate(everyone):
         for name, entry in rank_entries.items():

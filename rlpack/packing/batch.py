@@ -3,11 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 
 from rlpack.packing.ancestors import Ancestors
 from rlpack.packing.arrays import Bools, Ints, boundaries, ranges, upload
@@ -15,6 +13,7 @@ from rlpack.packing.packed import Packed
 from rlpack.packing.pieces import Action, Piece, Step
 from rlpack.packing.prefix import PrefixTree
 from rlpack.packing.ragged import Ragged
+from rlpack.packing.ranks import from_every_rank
 from rlpack.packing.request import Request, Targets
 from rlpack.packing.schedule import (
     Packing,
@@ -56,11 +55,11 @@ class Batch:
 
         # A turn lasts as long as its largest step, so small steps beat large ones and dummies.
         runs = sum(step.action is Action.RUN and not step.is_dummy for step in made.steps[0])
-        most_runs = max(_from_every_rank(runs))
+        most_runs = max(from_every_rank(runs))
         if runs < most_runs:
             made = schedule(tree, packing, 1, training, least_runs=most_runs)
         steps = [step for step in made.steps[0] if not step.is_dummy]
-        turns = in_lockstep(_from_every_rank([step.action for step in steps]))
+        turns = in_lockstep(from_every_rank([step.action for step in steps]))
         steps = in_groups(with_dummies(steps, turns), packing.step_multiple)
         return Work(self, request, made.samples[0], steps)
 
@@ -105,12 +104,6 @@ class Batch:
         last = tokens[np.maximum(tokens.searchsorted(self.starts[1:]) - 1, 0)]
         has_any = last > self.starts[:-1]
         return np.where(has_any, last + 1 - self.starts[:-1], 0)
-
-
-def _from_every_rank(value: Any) -> list[Any]:
-    values: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
 
 
 @dataclass(frozen=True, eq=False)

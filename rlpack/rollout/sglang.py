@@ -66,7 +66,8 @@ class SglangEngine:
 
     def rest(self) -> None:
         options = self._spec.server
-        if options.shares_device and not options.addresses:
+        # SGLang can release only a GPU's memory.
+        if options.shares_device and not options.addresses and torch.cuda.is_available():
             self._servers[0].call("release_memory_occupation", {})
             self._is_resting = True
 

@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+from typing import Any, Concatenate
 
 from rlpack.actor.parallel import LOOPBACK
 from rlpack.errors import RlpackError, SettingError, WorkerError, WorkerLostError
@@ -16,9 +16,18 @@ POLL_SECONDS = 1
 ANSWER_SECONDS = 10
 SPARE_THREAD = "spare"
 
-Worker = TypeVar("Worker")
-Result = TypeVar("Result")
-Arguments = ParamSpec("Arguments")
+
+def _send_tensors_as_safetensors() -> None:
+    """Once Megatron 0.21 is imported beside torch 2.16, no tensor can be unpickled."""
+    import ray
+    from safetensors.torch import load, save
+    from torch import Tensor
+
+    ray.util.register_serializer(
+        Tensor,
+        serializer=lambda tensor: save({"": tensor.detach().contiguous()}),
+        deserializer=lambda data: load(data)[""],
+    )
 
 
 class _Host:
@@ -26,6 +35,7 @@ class _Host:
 
     def __init__(self, environment: dict[str, str]) -> None:
         os.environ.update(environment)
+        _send_tensors_as_safetensors()
         self.worker: Any = None
 
     def build(self, kind: Callable[..., Any], *args: Any) -> None:
@@ -41,23 +51,23 @@ class _Host:
 
 
 @dataclass(frozen=True)
-class Call(Generic[Result]):
+class Call[Result]:
     """A call that is under way."""
 
     reference: Any
 
 
 @dataclass(frozen=True)
-class Remote(Generic[Worker]):
+class Remote[Worker]:
     """A worker in another process. Its methods are named by reference, so calls are typed."""
 
     host: Any
 
-    def build(self, kind: Callable[Arguments, Worker], *args: Any) -> Call[None]:
+    def build(self, kind: Callable[..., Worker], *args: Any) -> Call[None]:
         """Make the worker."""
         return Call(self.host.build.remote(kind, *args))
 
-    def call(
+    def call[**Arguments, Result](
         self,
         method: Callable[Concatenate[Worker, Arguments], Result],
         *args: Arguments.args,
@@ -66,7 +76,7 @@ class Remote(Generic[Worker]):
         """Start a method, after those that were started before."""
         return Call(self.host.call.remote(method, *args, **kwargs))
 
-    def call_aside(
+    def call_aside[**Arguments, Result](
         self,
         method: Callable[Concatenate[Worker, Arguments], Result],
         *args: Arguments.args,
@@ -100,6 +110,7 @@ class Hosts:
         import ray
         from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+        _send_tensors_as_safetensors()
         self.timeout = timeout
         self.remotes: list[Remote[Any]] = []
         resources = ray.cluster_resources()
@@ -134,7 +145,7 @@ class Hosts:
             )
             self.remotes += [Remote(placed.remote(environment)) for _ in range(size)]
 
-    def wait(
+    def wait[Result](
         self, calls: Sequence[Call[Result]], phase: str, seconds: float | None = None
     ) -> list[Result]:
         """The calls' results. One failure ends the wait, since others may be waiting for that one.

@@ -81,7 +81,9 @@ class PlainCore(torch.nn.Module):
 
 @pytest.mark.parametrize("rope_type", ["rope", "yarn"])
 def test_latent_attention(rope_type, monkeypatch):
-    monkeypatch.setattr(multi_latent_attention, "HAVE_TE", False)  # 0.16 gets that wrong
+    # Without Transformer Engine, 0.16 gets the first wrong and 0.21 the second.
+    monkeypatch.setattr(multi_latent_attention, "HAVE_TE", False)
+    monkeypatch.setattr(multi_latent_attention, "QuantizedTensor", (), raising=False)
     widths = dict(q_lora_rank=32, kv_lora_rank=16, qk_head_dim=16, qk_pos_emb_head_dim=8)
     yarn = dict(original_max_position_embeddings=32, mscale_all_dim=0.5)
     config = MLATransformerConfig(**SHAPE, **widths, **yarn, v_head_dim=12, rope_type=rope_type)
@@ -132,7 +134,11 @@ def test_router_statistics_count_a_shared_token_for_each_sample(settings):
         model = stock_model(num_moe_experts=4, **settings)
         (0 * actor_forward(model, packed, RESPONSE).log_probs).sum().backward()
         router = model.decoder.layers[1].mlp.router
-        return router.local_tokens_per_expert if router.enable_expert_bias else router.weight.grad
+        return (
+            router.local_tokens_per_expert.float()
+            if router.enable_expert_bias
+            else router.weight.grad
+        )
 
     expected = results(preprocess_thd(IDS, MASK))
     assert expected.norm() > 0

@@ -2,15 +2,20 @@
 
 import dataclasses
 import importlib.util
+import textwrap
+from collections import defaultdict
+from pathlib import Path
 
 import peft
 import pytest
 import torch
+import transformers
 from peft.mapping import PEFT_TYPE_TO_CONFIG_MAPPING
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from rlpack.errors import UnsupportedError
 from rlpack.integrations.transformers import check, log_probs
+from rlpack.models.sharing import Trait
 from tests.integrations.small_models import BATCH, LONG, SHORT, assert_exact, enlarge, small_model
 
 pytestmark = pytest.mark.slow
@@ -24,6 +29,27 @@ NO_SMALL_MODEL = {
 }
 MODEL_TYPES = sorted(set(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES) - set(NO_SMALL_MODEL))
 FEWEST_EXACT_TYPES = 125
+PAGE = Path(__file__).parents[2] / "docs/models.md"
+PAGE_FORM = """# Models
+
+Each causal LM type of transformers {version}, on
+[the transformers path](integrations.md#transformers).
+`make test-slow` writes this page. It builds a small model of each type with large weights and short
+windows, and compares log-probs and gradients with the unpadded forward pass. A checkpoint's own
+settings may change the verdict, which `check(model)` gives.
+
+## Exact: {exact_count}
+
+{exact}
+
+## Refused: {refused_count}
+
+| Because of | Types |
+|---|---|
+{refused}
+
+The test has no small model for {untested}.
+"""
 
 
 def rope(rope_type, **settings):
@@ -118,6 +144,7 @@ def adapted(model, config):
 @pytest.mark.parametrize("threshold", [LONG, SHORT], ids=["within_windows", "past_windows"])
 def test_every_type_is_exact_or_refused_by_name(threshold, subtests):
     exact = []
+    refused = defaultdict(list)
     for model_type in MODEL_TYPES:
         with subtests.test(model_type):
             model = small_model(model_type, threshold)
@@ -125,11 +152,38 @@ def test_every_type_is_exact_or_refused_by_name(threshold, subtests):
                 check(model)
             except UnsupportedError as refusal:
                 assert type(model).__name__ in str(refusal)
+                refused[reason_in(str(refusal))].append(model_type)
                 continue
             assert_trains_exactly(model)
             exact.append(model_type)
-    print(f"{len(exact)} of {len(MODEL_TYPES)} types are exact")
     assert len(exact) >= FEWEST_EXACT_TYPES
+    if threshold == SHORT:
+        page = models_page(exact, refused)
+        earlier = PAGE.read_text()
+        PAGE.write_text(page)
+        assert page == earlier, f"{PAGE} was out of date, and has been rewritten"
+
+
+def reason_in(refusal):
+    return next(trait.description for trait in Trait if f" with {trait.description} (" in refusal)
+
+
+def models_page(exact, refused):
+    def named(model_types):
+        return ", ".join(f"`{model_type}`" for model_type in model_types)
+
+    rows = [
+        f"| {reason[0].upper()}{reason[1:]} | {named(refused[reason])} |"
+        for reason in sorted(refused)
+    ]
+    return PAGE_FORM.format(
+        version=transformers.__version__,
+        exact_count=len(exact),
+        exact=textwrap.fill(named(exact), 120, break_on_hyphens=False),
+        refused_count=sum(map(len, refused.values())),
+        refused="\n".join(rows),
+        untested=named(NO_SMALL_MODEL),
+    )
 
 
 @pytest.mark.parametrize(("model_type", "settings", "refusal"), VARIANTS)

@@ -238,7 +238,7 @@ def test_a_folder_is_refused_if_it_is_in_use_foreign_or_newer(project):
 def test_resuming_forgets_later_steps_and_a_torn_line(tmp_path):
     lines = [json.dumps({"step": step}) + "\n" for step in (1, 2, 3)]
     (tmp_path / "metrics.jsonl").write_text("".join(lines) + '{"ste')
-    Report(tmp_path, done=2, steps=9).close()
+    Report(tmp_path, done=2, config=config.load()).close()
     assert (tmp_path / "metrics.jsonl").read_text() == "".join(lines[:2])
 
 

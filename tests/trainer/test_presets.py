@@ -18,7 +18,7 @@ FEWER_WORKERS = {"two_nodes": ["parallel.dp=1", "parallel.tp=2", "rollout.worker
 PRESETS = sorted(file.stem for file in (config.CONFIGS / "preset").glob("*.yaml"))
 
 
-@pytest.mark.parametrize("preset", [preset for preset in PRESETS if preset != "tiny"])
+@pytest.mark.parametrize("preset", [preset for preset in PRESETS if "tiny" not in preset])
 def test_a_preset_trains_and_saves(tmp_path, preset):
     settings = [f"preset={preset}", *SHRUNK, *FEWER_WORKERS.get(preset, [])]
     metrics = train(tmp_path / "run", *settings)

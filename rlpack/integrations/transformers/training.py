@@ -2,11 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from rlpack.actor.gradients import Gradients
@@ -17,6 +15,7 @@ from rlpack.ops.objective import KnownSlopes, Loss, LossFunction, Objective, as_
 from rlpack.ops.whole_loss import WholeLoss
 from rlpack.packing.batch import Batch, Work
 from rlpack.packing.ragged import Ragged
+from rlpack.packing.ranks import from_every_rank
 from rlpack.packing.request import Request
 from rlpack.packing.schedule import Packing
 from rlpack.packing.spec import Spec
@@ -90,9 +89,7 @@ def _update(
     whole = WholeLoss(objective, work.request, work.batch.starts, device)
     needs_two = not objective.whole_samples and not whole.seems_per_token(Scorer.outputs)
     if passes.is_sharded:
-        everyone: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(everyone, needs_two)
-        needs_two = any(everyone)
+        needs_two = any(from_every_rank(needs_two))
 
     # FSDP sums gradients itself, in the dtype of its policy.
     sums = Gradients([] if passes.is_sharded else passes.model.parameters())

@@ -25,6 +25,7 @@ from rlpack.ops.loss_checks import slopes_of
 from rlpack.ops.objective import KnownSlopes, MetricSums
 from rlpack.packing.arrays import Ints
 from rlpack.packing.batch import Work
+from rlpack.packing.ranks import from_every_rank
 from rlpack.packing.schedule import FORWARD_SHARE
 
 # Options of a batch under which verl needs more of the logits than log-probs and entropy.
@@ -79,8 +80,7 @@ def _agreed_engine(kind: type[Engine], verl_engine: Any, data: Any) -> Engine:
         reason = "input that is not text"
 
     # Ranks differ in their samples, and pipeline stages in their layers.
-    everyone: list[str | None] = [None] * dist.get_world_size()
-    dist.all_gather_object(everyone, reason)
+    everyone = from_every_rank(reason)
     if any(everyone):
         raise _FallBack(next(filter(None, everyone)))
     assert engine is not None

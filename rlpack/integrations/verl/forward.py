@@ -7,7 +7,6 @@ from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import Any
 
-import torch.distributed as dist
 from torch import Tensor
 
 from rlpack.actor.forward import actor_forward, run_packed, unwrap
@@ -22,6 +21,7 @@ from rlpack.models.sharing import Part
 from rlpack.ops.patching import replaced
 from rlpack.packing.arrays import upload
 from rlpack.packing.packed import Packed, preprocess_bshd, preprocess_thd
+from rlpack.packing.ranks import from_every_rank
 
 _head_obstacle: ContextVar[str | None] = ContextVar("head_obstacle", default=None)
 
@@ -29,8 +29,7 @@ _head_obstacle: ContextVar[str | None] = ContextVar("head_obstacle", default=Non
 def forward_backward_batch(original: Callable[..., Any], engine: Any, *args: Any) -> Any:
     """verl's method. Its stages must all pack alike, though only the last one can see the head."""
     gpt = unwrap(engine.module[-1])
-    stages: list[str | None] = [None] * gpt.pg_collection.pp.size()
-    dist.all_gather_object(stages, _own_head_obstacle(gpt), gpt.pg_collection.pp)
+    stages = from_every_rank(_own_head_obstacle(gpt), gpt.pg_collection.pp)
     token = _head_obstacle.set(stages[-1])
     try:
         return original(engine, *args)
