@@ -42,16 +42,16 @@ frameworks: .venv-frameworks/.done .peers/previous/.done
 train: setup
 	$(BIN)/rlpack train $(ARGS)
 
-test: setup peers frameworks
+test: setup peers .venv-frameworks/.done
 	$(BIN)/pytest -n $(JOBS) --dist worksteal $(ARGS)
-	.venv-frameworks/bin/pytest -n $(JOBS) -m frameworks tests/integrations
-	PYTHONPATH=.peers/previous .venv-frameworks/bin/pytest -n $(JOBS) -m frameworks -k verl tests/integrations
+	.venv-frameworks/bin/pytest -n $(JOBS) --dist worksteal -m frameworks tests/integrations
 
 test-slow: setup
-	$(BIN)/pytest -m slow $(ARGS)
+	$(BIN)/pytest -n $(JOBS) --dist worksteal -m slow $(ARGS)
 
 test-oldest: frameworks
-	.venv-frameworks/bin/pytest -n $(JOBS) tests/actor $(ARGS)
+	.venv-frameworks/bin/pytest -n $(JOBS) --dist worksteal tests/actor $(ARGS)
+	PYTHONPATH=.peers/previous .venv-frameworks/bin/pytest -n $(JOBS) --dist worksteal -m frameworks -k verl tests/integrations
 
 test-sglang: setup .venv-sglang/.done
 	$(BIN)/python -c "from tests.conftest import SMOL; from rlpack.models.hub import model_folder; model_folder(SMOL)"

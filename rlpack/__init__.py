@@ -57,7 +57,10 @@ def __getattr__(name: str) -> Any:
     # On import, Megatron warns of each optional library that rlpack runs without by design.
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="megatron")
-        module = import_module(f"rlpack.{_MODULE_OF_NAME[name]}")
+        try:
+            module = import_module(f"rlpack.{_MODULE_OF_NAME[name]}")
+        except AttributeError as error:  # Python would report only that the name is missing
+            raise ImportError(f"a library failed to load for rlpack.{name}: {error}") from error
     globals()[name] = getattr(module, name)
     return globals()[name]
 

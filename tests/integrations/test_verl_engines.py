@@ -280,11 +280,16 @@ def test_what_is_not_covered_stays_with_verl_and_says_so_once(
         assert result.on.metrics["rlpack/rows"] == result.on.metrics["rlpack/tokens"]
 
 
-def test_a_model_that_rlpack_refuses_stays_with_verl(chat_models):
+def test_a_head_that_scales_its_logits_gets_verls_gradient(chat_models):
     folder = chat_models("granite", logits_scaling=4.0)
+    assert_shared(ranks.run(1, on_and_off, folder, "fsdp2", [f"{MODEL}.use_fused_kernels=False"]))
+
+
+def test_a_model_that_rlpack_refuses_stays_with_verl(chat_models):
+    folder = chat_models(rope_parameters=dict(rope_type="dynamic", rope_theta=1e4, factor=2.0))
     (result,) = ranks.run(1, on_and_off, folder, "fsdp2", [f"{MODEL}.use_fused_kernels=False"])
     assert_same(result)
-    assert result.log.count("scales or caps its logits") == 1
+    assert result.log.count("depends on the longest sample") == 1
 
 
 def test_one_setting_turns_it_on_and_nothing_else_does(chat_model):

@@ -74,7 +74,7 @@ class _Division:
         if self._loads[heavy] <= CLOSE_ENOUGH * self._loads.mean():
             return False
         lightest_first = self._loads.argsort(kind="stable")
-        for light in lightest_first[:MAX_PARTNERS]:
+        for light in lightest_first[:MAX_PARTNERS].tolist():
             if self._loads[light] < self._loads[heavy] and self._trade_between(heavy, light):
                 return True
         return False
