@@ -68,6 +68,7 @@ class Runs:
         queries: This rank's rows, or those of them that need an answer, ascending.
         reach: [T]: for each key, the first later row that does not see it.
         ancestors: The keys after those T.
+        cp: The number of context-parallel ranks.
         window: None if every query looks back to the start of its sample.
         kernel_state: What a kernel derives from the rest, kept for the next layer.
     """
@@ -76,6 +77,7 @@ class Runs:
     queries: Ints
     reach: Ints
     ancestors: Ancestors | None = None
+    cp: int = 1
     window: Window | None = None
     kernel_state: dict[Hashable, Any] = field(default_factory=dict, init=False)
 
@@ -86,7 +88,7 @@ class Runs:
         if reach is None:  # nothing is shared, so each key reaches to the end of its slot
             slot_sizes = np.diff(index.bounds)
             reach = index.bounds[1:].repeat(slot_sizes)
-        return cls(index.bounds, index.shards[cp_rank], reach, ancestors)
+        return cls(index.bounds, index.shards[cp_rank], reach, ancestors, index.cp)
 
     def for_queries(self, places: Ints) -> "Runs":
         """The pattern for some of the queries, by their ascending places."""

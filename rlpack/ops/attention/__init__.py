@@ -1,6 +1,7 @@
-"""Attention over runs. Keys and values are never copied for the samples that share them.
+"""Attention over runs, by the kernel that suits the device and the layer.
 
-Three kernels compute it, each returning the output with its log-sum-exp:
+On a GPU, a plain softmax runs in one of torch's own kernels: `by_varlen`, or else `by_flex`.
+Everything else runs in one of three that return the output with its log-sum-exp:
 
 - `by_tiles`, in Triton, on a GPU;
 - `by_runs`, on a CPU, by torch's flash kernel;
@@ -51,15 +52,27 @@ def attention(
     """
     if scale is None:
         scale = query.shape[-1] ** -0.5
+    has_plain_softmax = cap is None and sinks is None and not dropout
+    is_plain = has_plain_softmax and runs.window is None and value.shape == key.shape
+    if is_plain and _is_on_gpu(query):
+        from rlpack.ops.attention import by_flex, by_varlen  # only a GPU needs their imports
+
+        attend = by_varlen.attend if by_varlen.can_run(query, runs) else by_flex.attend
+        return attend(query, key, value, runs, scale)
+
     softmax = Softmax.of(scale, cap, dropout)
     kernel = _kernel_for(Operands(query, key, value), runs, softmax)
     return _Attention.apply(query, key, value, sinks, kernel, runs, softmax)
 
 
+def _is_on_gpu(x: Tensor) -> bool:
+    return x.is_cuda
+
+
 def _kernel_for(operands: Operands, runs: Runs, softmax: Softmax) -> Kernel:
     if softmax.dropout:
         return by_blocks
-    if operands.query.is_cuda:
+    if _is_on_gpu(operands.query):
         from rlpack.ops.attention import by_tiles  # only a GPU has Triton
 
         return by_tiles if by_tiles.can_run(operands) else by_blocks

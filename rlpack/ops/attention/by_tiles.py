@@ -1,7 +1,7 @@
-"""Attention on a GPU: flash attention that visits only the tiles in which a query sees a key.
+"""Windows, soft caps, sinks and narrow values on a GPU: flash attention, written in Triton.
 
-Shared prefixes, waiting pieces, windows and context parallelism differ only in their tiles, so all
-run in the same three kernels, and none costs more than its pairs of queries and keys.
+It visits only the tiles in which a query sees a key. Shared prefixes, waiting pieces, windows and
+context parallelism differ only in their tiles, so all run in the same three kernels.
 """
 
 import functools
@@ -14,10 +14,9 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from rlpack.ops.attention import tile_kernels
-from rlpack.ops.attention.kernel import Operands, Softmax, cut_like, padded_to
+from rlpack.ops.attention.kernel import Operands, Softmax, cut_like, padded_to, upload_int32
 from rlpack.ops.attention.tiles import Spans, seen_tiles
 from rlpack.ops.runs import Runs
-from rlpack.packing.arrays import Ints, upload
 
 NARROWEST_HEAD = 16
 """Triton has no matrix product over fewer columns. Rows of this many also suit a bulk copy."""
@@ -48,7 +47,7 @@ TILINGS = {
     1024: Tilings(Tiling(32, 32, 4, 1), Tiling(32, 16, 4, 1), Tiling(32, 16, 4, 1)),
     2048: Tilings(Tiling(16, 16, 4, 1), Tiling(16, 16, 4, 1), Tiling(16, 16, 4, 1)),
 }
-"""By the most bytes in one row of a head. Tuned on an H100."""
+"""By the most bytes in one row of a head. They fit Hopper's shared memory. Not tuned."""
 
 
 def can_run(operands: Operands) -> bool:
@@ -170,7 +169,7 @@ def _spans(runs: Runs, tiling: Tiling, owns_keys: bool, device: torch.device) ->
             seen = [tiles.T for tiles in seen_tiles(runs, tiling.step, tiling.own)]
         else:
             seen = list(seen_tiles(runs, tiling.own, tiling.step))
-        runs.kernel_state[name] = tuple(_upload(array, device) for array in Spans.of(*seen))
+        runs.kernel_state[name] = tuple(upload_int32(array, device) for array in Spans.of(*seen))
     return runs.kernel_state[name]
 
 
@@ -179,9 +178,5 @@ def _sight(runs: Runs, device: torch.device) -> tuple[Tensor, ...]:
     if "sight" not in runs.kernel_state:
         arrays = (*runs.reader_places, *(runs.window or ()))
         in_whole_tiles = (np.pad(array, (0, -len(array) % LARGEST_TILE)) for array in arrays)
-        runs.kernel_state["sight"] = tuple(_upload(array, device) for array in in_whole_tiles)
+        runs.kernel_state["sight"] = tuple(upload_int32(array, device) for array in in_whole_tiles)
     return runs.kernel_state["sight"]
-
-
-def _upload(array: Ints, device: torch.device) -> Tensor:
-    return upload(array.astype(np.int32), device)

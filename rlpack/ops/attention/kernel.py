@@ -2,11 +2,13 @@
 
 from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from rlpack.ops.runs import Runs
+from rlpack.packing.arrays import Ints, upload
 
 SEEDS = 2**62
 
@@ -58,6 +60,11 @@ def padded_to(width: int, x: Tensor) -> Tensor:
     if x.shape[-1] == width:
         return x
     return pad(x, (0, width - x.shape[-1]))
+
+
+def upload_int32(array: Ints, device: torch.device) -> Tensor:
+    """Indices in the dtype that GPU kernels take."""
+    return upload(array.astype(np.int32), device)
 
 
 def cut_like(gradients: Operands, operands: Operands) -> Operands:
