@@ -3,7 +3,6 @@
 import sys
 from functools import partial
 
-import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -14,7 +13,7 @@ from benchmarks.measure import header, row, seconds
 from rlpack import Spec, preprocess_thd
 from rlpack.integrations.transformers import backward, check
 from rlpack.ops.recurrence import Recurrence
-from rlpack.packing.lineage import NONE, Lineage
+from rlpack.packing.lineage import Lineage
 
 # One period of each model's layers, with its own sizes of heads and its ratios between widths.
 # The vocabulary keeps the head's share of the weights: that of Qwen3.5-9B, and of gpt-oss-20b's
@@ -74,10 +73,7 @@ def peers_scan(lineage):
     from tree_recurrence import TreePlan, tree_scan
     from tree_recurrence.components.gated_delta_rule import gated_delta_rule_scan
 
-    stops = np.sort(np.concatenate([level.last_rows for level in lineage.levels])) + 1
-    bounds = np.append(0, stops)
-    parent_rows = lineage.parents[bounds[:-1]]
-    parents = np.where(parent_rows == NONE, NONE, stops.searchsorted(parent_rows, "right"))
+    bounds, parents, _ = lineage.stretches
     plan = TreePlan.from_kwargs({"tree_cu_seqlens_q": bounds, "tree_segment_parents": parents})
     scan = gated_delta_rule_scan(torch_chunk_gated_delta_rule, varlen=False)
     return lambda *operands: tree_scan(scan, [x[None] for x in operands], plan, forkable=False)[0]

@@ -4,6 +4,8 @@ Attention reads every earlier row of a sample. A recurrent layer reads only the 
 before has left, so a branch starts from its parent's state, and a sample from none.
 """
 
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -11,23 +13,45 @@ from typing import NamedTuple
 import numpy as np
 
 from rlpack.packing.ancestors import Ancestors
-from rlpack.packing.arrays import Ints, boundaries, ranges
+from rlpack.packing.arrays import Ints, boundaries
 from rlpack.packing.index_map import IndexMap
 
 NONE = -1
+MOST_REPEATED_ROWS = 24
+"""Scanning so few rows again for each branch costs less than a kernel call and a chunk for them."""
+
+
+class Stretches(NamedTuple):
+    """Consecutive rows without a branch."""
+
+    bounds: Ints
+    """[stretches + 1]."""
+    parents: Ints
+    """[stretches]: another stretch, or NONE."""
+    entries: Ints
+    """[stretches]: the entry that one without a parent starts from, or NONE."""
+
+
+class _Sequence(NamedTuple):
+    stretch: int
+    """The one that it ends with."""
+    depth: int
+    origin: int
+    """The stretch whose state it starts from. At depth 0: an entry, or NONE."""
+    rows: Ints
 
 
 class Level(NamedTuple):
-    """Stretches of rows without a branch, whose parents are all in the level before."""
+    """Sequences of rows, whose parents are all in the level before."""
 
     rows: Ints
-    """Those of one stretch after another."""
+    """Those of one sequence after another. A row may begin several."""
     lengths: Ints
-    """[stretches], longest first."""
+    """[sequences], longest first."""
     parents: Ints
-    """[stretches]: places in the level before. In the first level: entries, or NONE."""
+    """[sequences]: places in the level before. In the first level: entries, or NONE."""
     last_rows: Ints
-    """[stretches]."""
+    """[sequences]."""
 
 
 class Histories(NamedTuple):
@@ -73,32 +97,51 @@ class Lineage:
         return cls(parents, np.unique(index.last_rows) if waits else np.zeros(0, np.int64))
 
     @cached_property
-    def levels(self) -> list[Level]:
-        """The stretches between branches and exits, by how many lie above them."""
+    def stretches(self) -> Stretches:
+        """The rows, cut after each branch point and each exit."""
         total = len(self.parents)
         branch_points = self.parents[self._run_starts]
         stops = np.concatenate([branch_points, self.exits]) + 1
         starts = np.union1d(self._run_starts, stops[stops < total])
-        lengths = np.diff(starts, append=total)
         parent_rows = self.parents[starts]
         is_root = (parent_rows == NONE) | (parent_rows >= total)
         parents = np.where(is_root, NONE, starts.searchsorted(parent_rows, "right") - 1)
-
-        depths = np.zeros(len(starts), np.int64)
-        for stretch in np.flatnonzero(~is_root).tolist():  # a parent always comes first
-            depths[stretch] = depths[parents[stretch]] + 1
-        order = np.lexsort((-lengths, depths))
-        edges = boundaries(np.bincount(depths))
-        place_in_level = order.argsort() - edges[depths]
         entries = np.maximum(parent_rows - total, NONE)
-        origins = np.where(is_root, entries, place_in_level[parents])
+        return Stretches(np.append(starts, total), parents, entries)
+
+    @cached_property
+    def levels(self) -> list[Level]:
+        """The sequences that a scan runs, by how many lie above them."""
+        by_depth: dict[int, list[_Sequence]] = defaultdict(list)
+        for sequence in self._sequences():
+            by_depth[sequence.depth].append(sequence)
 
         levels = []
-        for members in np.split(order, edges[1:-1]):
-            sizes = lengths[members]
-            last_rows = starts[members] + sizes - 1
-            levels.append(Level(ranges(starts[members], sizes), sizes, origins[members], last_rows))
+        places: dict[int, int] = {}
+        for depth in range(len(by_depth)):
+            members = sorted(by_depth[depth], key=lambda member: -len(member.rows))
+            origins = [places[member.origin] if depth else member.origin for member in members]
+            places = {member.stretch: place for place, member in enumerate(members)}
+            rows = np.concatenate([member.rows for member in members])
+            lengths = np.array([len(member.rows) for member in members])
+            levels.append(Level(rows, lengths, np.array(origins), rows[lengths.cumsum() - 1]))
         return levels
+
+    def _sequences(self) -> Iterator[_Sequence]:
+        """One for each stretch, but a short one only begins each of its children's."""
+        bounds, parents, entries = self.stretches
+        has_children = np.isin(np.arange(len(parents)), parents)
+        may_repeat = has_children & ~np.isin(bounds[1:] - 1, self.exits)
+        no_rows = bounds[:0]
+        beginnings: dict[int, tuple[int, int, Ints]] = {}  # what a stretch's children start with
+        for stretch, parent in enumerate(parents.tolist()):  # a parent always comes first
+            depth, origin, before = beginnings.get(parent, (0, entries[stretch], no_rows))
+            rows = np.append(before, np.arange(bounds[stretch], bounds[stretch + 1]))
+            if may_repeat[stretch] and len(rows) <= MOST_REPEATED_ROWS:
+                beginnings[stretch] = (depth, origin, rows)
+            else:
+                beginnings[stretch] = (depth + 1, stretch, no_rows)
+                yield _Sequence(stretch, depth, origin, rows)
 
     def histories(self, size: int) -> Histories:
         """For a convolution that reads `size` rows before each. An entry brings that many."""

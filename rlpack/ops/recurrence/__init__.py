@@ -6,7 +6,7 @@ Both recurrences keep a matrix S for each head, and read `out = query S` after e
     gated delta net:  S = decay S + key^T beta (value - key decay S)
 
 A kernel runs many sequences side by side, each from a state of its own. So a tree takes one call
-for each of its levels, and every row is computed once.
+for each of its levels. Only the rows of very short stretches are scanned more than once.
 """
 
 from collections.abc import Hashable
@@ -176,7 +176,7 @@ class Recurrence:
 
     @cached_property
     def _steps(self) -> list[tuple[Gather, Sequences, Tensor]]:
-        """For each level: how to get its first states, its stretches, and those that are exits."""
+        """For each level: how to get its first states, its sequences, and those that are exits."""
         levels = self._lineage.levels
         steps = []
         for level in levels:
@@ -203,4 +203,5 @@ class Recurrence:
 
     @cached_property
     def _out_of_levels(self) -> Gather:
-        return Gather(self._level_order.argsort(), self._device)
+        _, first_copies = np.unique(self._level_order, return_index=True)
+        return Gather(first_copies, self._device)
