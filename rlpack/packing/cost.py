@@ -24,7 +24,7 @@ CPU_ROWS = 2048
 EXCESS_ROW = 0.15
 """What a row past `enough` adds. Large tensors miss the caches, and are mapped anew each time."""
 
-# Estimates for an H100, from its bandwidths and the kernels' published speeds. None is measured.
+# Estimates for an H100, from its bandwidths and the kernels' published speeds. None is fitted.
 GPU_LAUNCH = 512
 GPU_SHARED_ATTENTION = 0.4
 GPU_GATHER_FOR_A_RANK = 0.03
