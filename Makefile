@@ -11,10 +11,13 @@ OFFLINE := unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"'
 
 .PHONY: setup train test test-slow test-oldest test-gpu test-sglang verl-job docs lint peers frameworks bench bench-gpu
 
+# Few of the installed modules are ever imported, so each is compiled on first use, and kept.
+unexport PYTHONDONTWRITEBYTECODE
+
 # $(call environment,FOLDER,PYTHON,PINS)
 define environment
 	$(2) -m venv $(1)
-	$(1)/bin/python -m pip install --quiet -r $(3)
+	$(1)/bin/python -m pip install --quiet --no-compile -r $(3)
 	$(1)/bin/python -m pip install --quiet --no-deps --editable .
 	touch $(1)/.done
 endef

@@ -43,6 +43,10 @@ LAYOUTS = {
     "ep-cp": (4, dict(ep=2, cp=2)),
     "moe-sp-pp": (4, dict(tp=2, pp=2)),
 }
+LAYOUT_CASES = [
+    pytest.param(name, marks=[pytest.mark.slow] if count > 2 else [])
+    for name, (count, _) in LAYOUTS.items()
+]
 
 
 def trainable(kind, folder, parallel, **options):
@@ -78,7 +82,7 @@ def updates(folder, parallel, router_loss):
     return results, [critic_update(folder, parallel, layout) for layout in ("thd", "bshd")]
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize("name", LAYOUT_CASES)
 def test_the_layout_is_invisible(folders, name):
     count, parallel = LAYOUTS[name]
     router_loss = 30.0 * ("ep" in name or "moe" in name)

@@ -29,7 +29,7 @@ def test_a_server_gets_its_memory_back_before_its_quantised_weights(folders, tmp
     )
     with (
         mock.patch.object(sglang, "OwnServer", return_value=mock.Mock(call=call)),
-        mock.patch.object(sglang.tempfile, "mkdtemp", return_value=tmp_path),
+        mock.patch.object(sglang.tempfile, "tempdir", str(tmp_path)),
     ):
         engine = sglang.SglangEngine(spec)
         engine.load(buckets)

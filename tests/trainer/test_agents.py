@@ -40,7 +40,8 @@ async def length(completions, **columns):
 """
 
 
-@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=slow), pytest.param(2, marks=slow)])
+@slow
+@pytest.mark.parametrize("seed", range(3))
 def test_a_tiny_model_learns_to_call_a_tool(tmp_path, seed):
     settings = ["model.name=tiny_agent", "algorithm=grpo", f"seed={seed}", "trainer.steps=45"]
     metrics = train(tmp_path / "run", *settings)
@@ -48,16 +49,20 @@ def test_a_tiny_model_learns_to_call_a_tool(tmp_path, seed):
     assert metrics[0]["turns"] < 1.3 and metrics[-1]["turns"] > 1.9
 
 
+def test_a_hybrid_takes_steps_of_dapo(tmp_path):
+    settings = ["model.name=tiny_hybrid", "algorithm=dapo", "trainer.steps=2"]
+    for step in train(tmp_path / "run", *settings):
+        assert step["grad_norm"] > 0
+        assert step["rollout_gap"] < 1e-4
+
+
+@slow
 @pytest.mark.parametrize(
     "settings",
     [
-        "model.name=tiny_hybrid algorithm=dapo",
-        *(
-            pytest.param(f"algorithm={name}", marks=slow)
-            for name in ("dapo", "gspo", "dr_grpo", "cispo")
-        ),
-        pytest.param("model.name=tiny_hybrid", marks=slow),
-        pytest.param("algorithm=grpo rollout.top_k=8 rollout.top_p=0.95", marks=slow),
+        *(f"algorithm={name}" for name in ("dapo", "gspo", "dr_grpo", "cispo")),
+        "model.name=tiny_hybrid",
+        "algorithm=grpo rollout.top_k=8 rollout.top_p=0.95",
     ],
 )
 def test_it_learns_the_single_turn_task(tmp_path, settings):

@@ -63,15 +63,16 @@ def test_ppo_learns_on_loopback_and_its_export_answers(tmp_path):
     assert model.dtype == torch.float32 and (logits[:, -1].argmax(1) == torch.arange(10)).sum() >= 8
 
 
+@slow
 @pytest.mark.parametrize(
     "settings",
     [
         f"algorithm=grpo {FP8} packing.layout=bshd rollout.quantization=fp8_block",
-        pytest.param(FP8, marks=slow),
-        pytest.param(f"{FP8} packing.layout=bshd", marks=slow),
-        pytest.param(f"{FP8} parallel.tp=2", marks=slow),
-        pytest.param(f"{FP8} parallel.tp=2 packing.layout=bshd", marks=slow),
-        pytest.param("rollout.quantization=fp8_block", marks=slow),
+        FP8,
+        f"{FP8} packing.layout=bshd",
+        f"{FP8} parallel.tp=2",
+        f"{FP8} parallel.tp=2 packing.layout=bshd",
+        "rollout.quantization=fp8_block",
     ],
 )
 def test_it_learns_in_fp8(tmp_path, straight, settings):
@@ -95,7 +96,7 @@ def test_it_learns_from_any_seed(tmp_path, seed, layout):
     [
         "parallel.tp=2 packing.layout=bshd",
         "parallel.pp=2 packing.max_tokens=256 rollout.workers=1",
-        "parallel.cp=2 algorithm.skip=false",
+        pytest.param("parallel.cp=2 algorithm.skip=false", marks=slow),
         *(pytest.param(f"parallel.{axis}=2", marks=slow) for axis in ("dp", "tp", "pp", "cp")),
     ],
 )
@@ -201,6 +202,7 @@ def test_two_nodes_survive_the_loss_of_a_worker(tmp_path, straight):
             node.kill_all_processes(check_alive=False, allow_graceful=True)
 
 
+@slow
 def test_a_stuck_collective_ends_in_an_error(tmp_path):
     with Run(
         tmp_path / "run", "parallel.tp=2", "trainer.timeout_seconds=15", "trainer.max_restarts=0"
