@@ -13,7 +13,7 @@ from rlpack import Actor, Critic, Parallel, SampleObjective, Terms
 from rlpack.packing.pieces import Action
 from tests import ranks
 from tests import reference as ref
-from tests.actor.test_parallel import LAYOUTS, trainable
+from tests.actor.test_parallel import LAYOUT_CASES, LAYOUTS, trainable
 
 
 def forest(seed):
@@ -134,13 +134,7 @@ def updates(folder, parallel):
     return results, critic_update(folder, parallel, max_tokens=32)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=[pytest.mark.slow] if LAYOUTS[name][0] > 2 else [])
-        for name in LAYOUTS
-    ],
-)
+@pytest.mark.parametrize("name", LAYOUT_CASES)
 def test_under_each_parallel_axis(folders, name):
     count, parallel = LAYOUTS[name]
     folder = folders("qwen3_moe" if "ep" in name or "moe" in name else "qwen3")

@@ -42,12 +42,12 @@ class Tilings(NamedTuple):
 
 
 TILINGS = {
-    256: Tilings(Tiling(128, 128, 8, 3), Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3)),
+    256: Tilings(Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3)),
     512: Tilings(Tiling(128, 64, 8, 2), Tiling(64, 32, 4, 2), Tiling(64, 32, 8, 2)),
     1024: Tilings(Tiling(32, 32, 4, 1), Tiling(32, 16, 4, 1), Tiling(32, 16, 4, 1)),
     2048: Tilings(Tiling(16, 16, 4, 1), Tiling(16, 16, 4, 1), Tiling(16, 16, 4, 1)),
 }
-"""By the most bytes in one row of a head. They fit Hopper's shared memory. Not tuned."""
+"""By the most bytes in one row of a head. Chosen to fit in shared memory, and not tuned."""
 
 
 def can_run(operands: Operands) -> bool:
