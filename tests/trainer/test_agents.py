@@ -43,7 +43,7 @@ async def length(completions, **columns):
 @slow
 @pytest.mark.parametrize("seed", range(3))
 def test_a_tiny_model_learns_to_call_a_tool(tmp_path, seed):
-    settings = ["model.name=tiny_agent", "algorithm=grpo", f"seed={seed}", "trainer.steps=45"]
+    settings = ["model.name=tiny_agent", "algorithm=grpo", f"seed={seed}"]
     metrics = train(tmp_path / "run", *settings)
     assert_learned(metrics)
     assert metrics[0]["turns"] < 1.3 and metrics[-1]["turns"] > 1.9

@@ -10,4 +10,4 @@ rollout:
   max_turns: 2
 algorithm: {entropy_coef: 0.03}
 optim: {lr: 1e-3, critic_lr: 1e-3, warmup_steps: 5}
-trainer: {steps: 60, save_every: 100}
+trainer: {steps: 100, save_every: 100}
