@@ -64,9 +64,9 @@ class Mask:
         self.device = options.get("device")
 
     def is_chunked(self) -> bool:
-        """Position `size` sees the one before it in a sliding window, but opens a new chunk."""
-        assert self.size is not None
-        batch, head, query, key = torch.tensor([0, 0, self.size, self.size - 1], device=self.device)
+        """Position 0 sees the one before it in a sliding window, but opens a new chunk."""
+        # No later chunk will do: a rule may look positions up in a tensor that is shorter.
+        batch, head, query, key = torch.tensor([0, 0, 0, -1], device=self.device)
         return not self.sees(batch, head, query, key)
 
 
