@@ -1,6 +1,7 @@
 """Batches, small models, and the unpacked transformers reference that the tests compare against."""
 
 import random
+from unittest import mock
 
 import torch
 from transformers import (
@@ -184,8 +185,14 @@ def router_loss(folder, ids, mask):
 
 def load_quantized(folder):
     """A saved model as transformers reads it, dequantised for a CPU."""
+    from compressed_tensors.quantization import disable_quantization  # slow to import
+
     config = AutoConfig.from_pretrained(folder)
     if getattr(config, "quantization_config", {}).get("quant_method") != "compressed-tensors":
         return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).float()
     plain = CompressedTensorsConfig(run_compressed=False)
-    return AutoModelForCausalLM.from_pretrained(folder, quantization_config=plain).float()
+    # Beside an actor's process group, transformers 5.18 would have meta tensors broadcast.
+    with mock.patch("compressed_tensors.distributed.utils._force_single_threaded", True):
+        model = AutoModelForCausalLM.from_pretrained(folder, quantization_config=plain).float()
+    # That version would also round the activations, which it cannot do in partial blocks.
+    return model.apply(disable_quantization)

@@ -188,6 +188,8 @@ def test_a_mixture_of_experts_gets_verls_gradient(chat_models, engine):
 
 @pytest.mark.parametrize("case", ["fused", "plain"])
 def test_text_on_qwen3_5s_multimodal_checkpoint_gets_verls_gradient(chat_models, case):
+    if version("verl") == "0.9.1":
+        pytest.skip("its own Qwen3.5 layer reads `layer_type`, which transformers 5.18 lacks")
     assert_shared(ranks.run(2, on_and_off, chat_models("qwen3_5"), "fsdp2", FSDP_CASES[case]))
 
 
